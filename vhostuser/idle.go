@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/poller"
 )
 
 const (
@@ -15,6 +17,8 @@ const (
 	coolAfter = 1024
 	// clockEvery is the number of empty passes between two looks at the clock.
 	clockEvery = 16
+	// yieldEvery is the number of passes between two calls of yield.
+	yieldEvery = 256
 	// idleAfter is the number of naps with no news after which a worker sleeps in
 	// a way that costs more to wake from, and nothing while it lasts.
 	idleAfter = 2
@@ -62,6 +66,7 @@ func (w *worker) armRings() (armed bool) {
 
 // sleep waits for a kick, the device or the session.
 func (w *worker) sleep() {
+	w.yield()
 	if !w.armRings() {
 		return
 	}
@@ -84,6 +89,13 @@ func (w *worker) sleep() {
 				w.checkShared(r)
 			}
 		}
+	}
+}
+
+// yield keeps the runtime from preempting a busy worker.
+func (w *worker) yield() {
+	if !w.locked {
+		poller.Yield()
 	}
 }
 

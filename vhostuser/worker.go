@@ -6,7 +6,6 @@ import (
 	"runtime"
 	"runtime/debug"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -33,6 +32,7 @@ type worker struct {
 	answered chan struct{}
 	drained  chan struct{}
 	unjam    func()
+	release  func()
 	quit     bool
 
 	disk   virtioblk.Disk
@@ -47,7 +47,8 @@ type worker struct {
 	current *ring   // the one to blame for a memory fault
 	passes  uint
 	pacer   pacer
-	naps    int // left
+	naps    int  // left
+	locked  bool // to its thread
 
 	slots   []*slot // by tag
 	free    []*slot // the last one freed is the next one used: it is in the cache
@@ -82,25 +83,9 @@ func (s *session) startWorker(index int) (*worker, error) {
 	if len(cpus) == o.Workers {
 		cpus = cpus[index : index+1]
 	}
-	countWorkers(+1)
+	w.release = poller.Reserve()
 	go w.run(cpus)
 	return w, nil
-}
-
-var allWorkers struct {
-	sync.Mutex
-	n int // in all servers of the process
-}
-
-// countWorkers keeps GOMAXPROCS two above the workers. One that polls or naps keeps
-// its P, and must not hold up the rest of the process.
-func countWorkers(change int) {
-	allWorkers.Lock()
-	defer allWorkers.Unlock()
-	allWorkers.n += change
-	if want := allWorkers.n + 2; runtime.GOMAXPROCS(0) < want {
-		runtime.GOMAXPROCS(want)
-	}
 }
 
 func (w *worker) run(cpus []int) {
@@ -108,6 +93,7 @@ func (w *worker) run(cpus []int) {
 		// For good: the thread ends with us, and its affinity with it. Other workers
 		// do without, as it makes each preemption a round trip to another thread.
 		runtime.LockOSThread()
+		w.locked = true
 		var set unix.CPUSet
 		for _, cpu := range cpus {
 			set.Set(cpu)
@@ -132,6 +118,9 @@ func (w *worker) run(cpus []int) {
 			w.naps = idleAfter
 		case !w.pacer.spin(w.open() > 0, now):
 			w.sleep()
+		}
+		if w.passes%yieldEvery == 0 {
+			w.yield()
 		}
 	}
 }
@@ -176,7 +165,7 @@ func (w *worker) wait(signal, other <-chan struct{}) bool {
 // close ends a worker that has no open request.
 func (w *worker) close() error {
 	w.do(func(w *worker) { w.quit = true })
-	countWorkers(-1)
+	w.release()
 	w.counters.broken.Store(0)
 	return errors.Join(w.queue.Close(), w.poller.Close())
 }

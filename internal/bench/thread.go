@@ -10,6 +10,7 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/fifo"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/poller"
 )
 
 const (
@@ -18,6 +19,7 @@ const (
 	batch = 16
 	// checkInterval is how often a thread looks at anything but its queues.
 	checkInterval = 50 * time.Millisecond
+	yieldInterval = time.Millisecond
 )
 
 // lane is one queue with its requests.
@@ -58,12 +60,14 @@ func (t *thread) run(ctx context.Context, duration time.Duration) error {
 		return err
 	}
 	defer waiter.Close()
+	defer poller.Reserve()()
+	waiter.Naps = true
 	if t.options.Rate > 0 {
 		t.interval = float64(time.Second) / float64(t.options.Rate) * float64(t.options.Queues) / float64(len(t.lanes))
 	}
 	t.latency, t.failures, t.idle, t.issued, t.start = histogram{}, 0, 0, 0, time.Now()
 
-	var now, progress, nextCheck time.Duration
+	var now, progress, nextYield, nextCheck time.Duration
 	for now < duration || t.open > 0 {
 		before := now
 		completed, err := t.round(&now, duration)
@@ -79,6 +83,10 @@ func (t *thread) run(ctx context.Context, duration time.Duration) error {
 			}
 			now = time.Since(t.start)
 			t.idle += now - before
+		}
+		if now >= nextYield {
+			nextYield = now + yieldInterval
+			poller.Yield()
 		}
 		if now >= nextCheck {
 			nextCheck = now + checkInterval

@@ -18,6 +18,10 @@ var ErrBroken = errors.New("the backend reports the ring as broken")
 
 // Waiter sleeps until one of several queues interrupts.
 type Waiter struct {
+	// Naps has it sleep by [poller.Poller.Nap], so that the Go runtime adds no
+	// wake-ups to those that a guest would have.
+	Naps bool
+
 	queues []*Queue
 	poller *poller.Poller
 	timer  int
@@ -87,7 +91,11 @@ func (w *Waiter) sleep(limit time.Duration) (interrupted bool) {
 		_ = unix.TimerfdSettime(w.timer, 0, &unix.ItimerSpec{Value: unix.NsecToTimespec(limit.Nanoseconds())}, nil)
 		limit = checkInterval
 	}
-	for _, event := range w.poller.Wait(limit) {
+	wait := w.poller.Wait
+	if w.Naps {
+		wait = w.poller.Nap
+	}
+	for _, event := range wait(limit) {
 		interrupted = interrupted || int(event.Fd) != w.timer
 	}
 	return interrupted

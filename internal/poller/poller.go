@@ -82,9 +82,9 @@ func (p *Poller) Wait(limit time.Duration) []unix.EpollEvent {
 const longestNap = 50 * time.Millisecond
 
 // Nap is Wait for a sleep that is likely to be short. It keeps the goroutine's P,
-// so GOMAXPROCS must have one to spare. Giving the P up and getting it back wakes
-// the runtime's own threads, which costs more than the sleep itself. The runtime
-// ends a nap when it wants the P, every 10 ms or so.
+// which takes a [Reserve]. Giving the P up and getting it back wakes the runtime's
+// own threads, which costs more than the sleep itself. The runtime ends a nap 10 to
+// 20 ms after the last [Yield].
 func (p *Poller) Nap(limit time.Duration) []unix.EpollEvent {
 	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.epoll), uintptr(unsafe.Pointer(&p.events)),
 		uintptr(len(p.events)), uintptr(milliseconds(min(limit, longestNap))), 0, 0)
