@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -126,21 +125,45 @@ func (w *Watch) probe(offset uint64) uint64 {
 	return page + (page>>12^page>>18)%linesInPage*line
 }
 
-func (w *Watch) loadable(first, end uint64) (ok bool) {
-	old := debug.SetPanicOnFault(true)
-	defer func() {
-		debug.SetPanicOnFault(old)
-		if !ok {
-			if p := recover(); !IsFault(p) {
-				panic(p)
+func (w *Watch) loadable(first, end uint64) bool {
+	return nil == Guard(func() {
+		for at := first; at < end; at += w.pageSize {
+			w.pageAt(at).load()
+		}
+	})
+}
+
+// Page stands for one page of a watch, until that is closed. The zero Page is
+// always intact.
+type Page struct{ word *atomic.Uint32 }
+
+// Page returns the page that holds a range, for [CountIntact]. It returns the zero
+// Page if there are several, or checking takes a system call: then ask Intact.
+func (w *Watch) Page(offset, length uint64) Page {
+	if !w.trapped || offset&(w.pageSize-1)+length > w.pageSize {
+		return Page{}
+	}
+	return w.pageAt(offset)
+}
+
+func (w *Watch) pageAt(offset uint64) Page {
+	return Page{(*atomic.Uint32)(unsafe.Pointer(&w.mapping[w.probe(offset)]))}
+}
+
+// load is atomic, so that the compiler keeps it though nobody uses the value.
+func (p Page) load() { p.word.Load() }
+
+// CountIntact returns the number of pages before the first that has been replaced.
+// It is much cheaper than as many calls of Intact, since the cache misses overlap.
+func CountIntact(pages []Page) (n int) {
+	_ = Guard(func() {
+		for ; n < len(pages); n++ {
+			if p := pages[n]; p.word != nil {
+				p.load()
 			}
 		}
-	}()
-	for at := first; at < end; at += w.pageSize {
-		// Atomic, so that the compiler keeps a load whose value nobody uses.
-		atomic.LoadUint32((*uint32)(unsafe.Pointer(&w.mapping[w.probe(at)])))
-	}
-	return true
+	})
+	return n
 }
 
 var systemPage = uint64(os.Getpagesize())

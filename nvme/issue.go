@@ -1,8 +1,6 @@
 package nvme
 
 import (
-	"math/bits"
-
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
@@ -75,7 +73,7 @@ func (q *queue) flushEverywhere(t *task) {
 }
 
 // chooseLane returns nil if the best paths have no credit.
-func (q *queue) chooseLane(t *task) (chosen *lane) {
+func (q *queue) chooseLane(t *task) *lane {
 	best := q.usable[:q.view.best]
 	if t.avoid != nil {
 		for i, l := range q.usable {
@@ -88,6 +86,11 @@ func (q *queue) chooseLane(t *task) (chosen *lane) {
 	if len(best) == 1 && best[0].free.Len() > 0 {
 		return best[0]
 	}
+	return q.balance(best)
+}
+
+// balance chooses among equal lanes. It returns nil if none has credit.
+func (q *queue) balance(best []*lane) (chosen *lane) {
 	q.turn++
 	for i := range best {
 		l := best[(q.turn+i)%len(best)]
@@ -111,13 +114,8 @@ func (q *queue) advance(t *task) bool {
 }
 
 // durable tells whether a change must get past the target's cache.
-func (q *queue) durable(t *task, l *lane) bool {
-	return l.controller.identity.VolatileCache && (!q.host.Writeback || t.req.Flags&block.Durable != 0)
-}
-
-// blocks converts bytes.
-func (l *lane) blocks(bytes uint64) uint64 {
-	return bytes >> bits.TrailingZeros32(l.controller.ns.BlockSize)
+func (q *queue) durable(req *block.Request, l *lane) bool {
+	return l.controller.identity.VolatileCache && (!q.host.Writeback || req.Flags&block.Durable != 0)
 }
 
 func (q *queue) advanceTransfer(t *task, write bool) bool {
@@ -127,7 +125,7 @@ func (q *queue) advanceTransfer(t *task, write bool) bool {
 	}
 	opcode, control := uint8(spec.IORead), uint32(0)
 	if write {
-		if opcode = spec.IOWrite; q.durable(t, l) {
+		if opcode = spec.IOWrite; q.durable(t.req, l) {
 			control = spec.ForceUnitAccess
 		}
 	}

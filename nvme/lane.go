@@ -1,9 +1,12 @@
 package nvme
 
 import (
+	"cmp"
 	"fmt"
+	"math/bits"
 	"time"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/fifo"
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
@@ -14,6 +17,8 @@ type lane struct {
 	controller *controller
 	conn       Conn
 	planner    planner
+	namespace  uint32
+	blockShift uint8
 	// attached is written by the worker under Host.mu. While it is set the worker
 	// has conn to itself, and otherwise leaves it alone until the controller is closed.
 	attached bool
@@ -24,13 +29,18 @@ type lane struct {
 	free    fifo.Queue[*command]
 	unsent  bool // Submit has been called since Flush
 	blocked bool // conn has refused something, and needs polling even if idle
+
+	batcher      Batcher // conn, if it is one
+	expressBytes uint64  // the longest request for it; 0 if there is none
+	batch        []Whole
 }
 
 // command is one slot of a lane.
 type command struct {
 	Command
 	id       uint16
-	task     *task // nil when free
+	task     *task          // nil when free, and on the express way
+	express  *block.Request // set on the express way
 	deadline instant
 	reason   CopyReason
 	discard  spec.DiscardRange
@@ -42,7 +52,11 @@ func newLane(c *controller, conn Conn) *lane {
 	limits := conn.Limits()
 	l := &lane{
 		controller: c, conn: conn, commands: make([]command, limits.Size-1),
-		planner: planner{Limits: limits, blockBytes: int(c.ns.BlockSize), transferBytes: c.transferBytes},
+		planner:   planner{Limits: limits, blockBytes: int(c.ns.BlockSize), transferBytes: c.transferBytes},
+		namespace: c.ns.id, blockShift: uint8(bits.TrailingZeros32(c.ns.BlockSize)),
+	}
+	if batcher, ok := conn.(Batcher); ok {
+		l.batcher, l.expressBytes = batcher, uint64(min(c.transferBytes, cmp.Or(limits.DirectBytes, c.transferBytes)))
 	}
 	const usualPieces = 2
 	pieces := make([]Piece, usualPieces*len(l.commands))
@@ -65,11 +79,18 @@ func (l *lane) prepare(opcode uint8) *command {
 		return nil
 	}
 	cmd := l.free.At(0)
-	cmd.entry().Reset(opcode, l.controller.ns.id)
-	cmd.entry().SetID(cmd.id)
+	l.reset(cmd, opcode)
 	cmd.Transfer, cmd.ToTarget, cmd.Length, cmd.Pieces = NoData, false, 0, cmd.Pieces[:0]
 	return cmd
 }
+
+func (l *lane) reset(cmd *command, opcode uint8) {
+	cmd.entry().Reset(opcode, l.namespace)
+	cmd.entry().SetID(cmd.id)
+}
+
+// blocks converts bytes.
+func (l *lane) blocks(bytes uint64) uint64 { return bytes >> (l.blockShift & 63) }
 
 func (cmd *command) entry() *spec.SQE { return (*spec.SQE)(&cmd.Entry) }
 

@@ -72,11 +72,13 @@ func (p *planner) whole(c *cursor, toTarget bool) (s step, ok bool) {
 	if len(piece.Data) != n || c.skip != 0 || piece.Copy != NoCopy || piece.WholePages || n > p.transferBytes {
 		return s, false
 	}
-	if toTarget && n <= p.CapsuleBytes && p.CapsuleParts > 0 {
+	if toTarget && p.fitsCapsule(n) {
 		return step{transfer: Capsule, length: n}, true
 	}
 	return step{transfer: Direct, length: n}, p.DirectBytes == 0 || n <= p.DirectBytes
 }
+
+func (p *planner) fitsCapsule(n int) bool { return n <= p.CapsuleBytes && p.CapsuleParts > 0 }
 
 // set copies field by field. A plain assignment would read fresh fields in wider
 // loads, which wait until those have reached the cache.

@@ -14,7 +14,8 @@ import (
 // shut the NIC out of its memory.
 const cancelTime = 500 * time.Millisecond
 
-// queue is a worker's side of the host. A request goes through it as a task:
+// queue is a worker's side of the host. A request goes through it the express way,
+// or as a task:
 //
 //	waiting ─▶ current ─▶ commands outstanding ─▶ over ─▶ done
 //	 ▲   └─▶ held ◀────────────────────────────────┤
@@ -39,6 +40,9 @@ type queue struct {
 	over    []*task           // their attempt has ended
 	done    fifo.Queue[*block.Request]
 
+	expressed int // commands without a task
+	others    []*block.Request
+
 	nextRelease  instant // of a held task
 	nextDeadline instant // of a command; it may be early
 	stalledSince instant
@@ -62,7 +66,7 @@ func (h *Host) OpenQueue(w block.Waiter) (block.Queue, error) {
 	return q, nil
 }
 
-func (q *queue) idle() bool { return len(q.spare) == len(q.tasks) }
+func (q *queue) idle() bool { return q.expressed == 0 && len(q.spare) == len(q.tasks) }
 
 // Submit reads the view after the requests were fetched, so a write that the guest
 // made after a replay completed always meets that replay's fence.
@@ -71,6 +75,8 @@ func (q *queue) Submit(reqs []*block.Request) {
 		return
 	}
 	q.now = q.host.sys.Now()
+	q.refresh()
+	reqs = q.express(reqs)
 	for _, req := range reqs {
 		t := q.newTask(req)
 		if req.Flags&block.Replay != 0 && req.Op.Modifies() {
@@ -142,6 +148,7 @@ func (q *queue) Arm() time.Duration {
 
 func (q *queue) Cancel(match func(*block.Request) bool) {
 	q.now = q.host.sys.Now()
+	q.giveTasks()
 	for _, t := range q.tasks {
 		if t.req != nil && match(t.req) {
 			t.canceled = true
@@ -187,6 +194,7 @@ func (q *queue) Close() error {
 // refresh follows the host to its latest view.
 func (q *queue) refresh() {
 	for q.view != q.host.view.Load() {
+		q.giveTasks()
 		for _, l := range q.adopt() {
 			q.reclaim(l)
 		}
@@ -267,6 +275,7 @@ func (q *queue) reclaim(l *lane) {
 
 // expire drops the controllers on which a command is overdue.
 func (q *queue) expire() {
+	q.giveTasks()
 	q.nextDeadline = never
 	for _, l := range q.lanes {
 		for i := 0; l.attached && i < len(l.commands); i++ {

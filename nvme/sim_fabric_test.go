@@ -178,12 +178,32 @@ func (c *simConn) Submit(cmd *Command) bool {
 	if c.inUse("Submit"); c.busy() {
 		return false
 	}
+	c.take(cmd)
+	return true
+}
+
+func (c *simConn) SubmitWhole(batch []Whole) int {
+	c.inUse("SubmitWhole")
+	for i, w := range batch {
+		if c.oneIn(8) {
+			return i
+		}
+		cmd := *w.Command
+		if cmd.Pieces = []Piece{{Data: w.Segment.Data}}; cmd.Length != len(w.Segment.Data) ||
+			cmd.Transfer == Capsule && cmd.Length > c.limits.CapsuleBytes {
+			c.fail("a whole command of %d bytes does not suit its segment, or its capsule", cmd.Length)
+		}
+		c.take(&cmd)
+	}
+	return len(batch)
+}
+
+func (c *simConn) take(cmd *Command) {
 	id := (*spec.SQE)(&cmd.Entry).ID()
 	if c.open[id] != nil || c.queue.ID() != 0 && int(id) >= c.limits.Size-1 {
 		c.fail("command %d is outstanding, or beyond the credit", id)
 	}
 	c.open[id], c.unsent = cmd, append(c.unsent, cmd)
-	return true
 }
 
 func (c *simConn) Flush() {

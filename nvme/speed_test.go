@@ -28,6 +28,13 @@ func (c *instantConn) Submit(cmd *Command) bool {
 	return true
 }
 
+func (c *instantConn) SubmitWhole(batch []Whole) int {
+	for _, w := range batch {
+		c.Submit(w.Command)
+	}
+	return len(batch)
+}
+
 func (c *instantConn) Poll(done []Completion) (int, error) {
 	n := copy(done, c.done)
 	c.done = c.done[:0]
@@ -36,7 +43,8 @@ func (c *instantConn) Poll(done []Completion) (int, error) {
 
 func TestNoAllocationPerRequest(t *testing.T) {
 	b := newBed(t, "rdma").open()
-	b.host.view.Load().usable[0].lanes[0].conn = &instantConn{Conn: b.links[0].conns[1]}
+	l, conn := b.host.view.Load().usable[0].lanes[0], &instantConn{Conn: b.links[0].conns[1]}
+	l.conn, l.batcher = conn, conn
 	scattered := request(block.OpRead, 0, 1<<20)
 	scattered.Segments = nil
 	for i := range 256 {

@@ -125,16 +125,33 @@ func (q *queue) release() {
 func (q *queue) reap(l *lane) {
 	l.blocked = false
 	n, err := l.conn.Poll(q.completions)
+	if q.view != q.host.view.Load() {
+		q.giveTasks() // see fencedUntil
+	}
 	var zeroCopy uint64
 	for i := range n {
 		done := &q.completions[i]
 		cqe := (*spec.CQE)(&done.Entry)
 		id := int(cqe.ID())
-		if id >= len(l.commands) || l.commands[id].task == nil {
+		if id >= len(l.commands) || l.commands[id].task == nil && l.commands[id].express == nil {
 			err = unknownCommand(id)
 			break
 		}
 		cmd, result := &l.commands[id], done.Err
+		if req := cmd.express; req != nil {
+			if result == nil && cqe.Status().Code() == spec.StatusOK {
+				if cmd.ToTarget && q.staysCached(req, l.controller) {
+					l.controller.markUnflushed()
+				}
+				cmd.express, req.Err = nil, nil
+				zeroCopy += req.Length
+				q.expressed--
+				l.free.Push(cmd)
+				q.done.Push(req)
+				continue
+			}
+			q.giveTask(l, cmd)
+		}
 		switch {
 		case result != nil:
 		case cqe.Status().Code() != spec.StatusOK:
@@ -158,8 +175,8 @@ func (q *queue) reap(l *lane) {
 // complete frees a command that is over.
 func (q *queue) complete(l *lane, cmd *command, err error) {
 	t, c := cmd.task, l.controller
-	if err != nil && cmd.cleans || err == nil && q.staysCached(t, cmd, c) && !c.unflushed.Load() {
-		c.unflushed.Store(true)
+	if err != nil && cmd.cleans || err == nil && q.staysCached(t.req, c) && cmd.modifies() {
+		c.markUnflushed()
 	}
 	cmd.task, cmd.cleans = nil, false
 	l.free.Push(cmd)
@@ -175,9 +192,16 @@ func (q *queue) complete(l *lane, cmd *command, err error) {
 	}
 }
 
-// staysCached tells whether a command that succeeded leaves data in a volatile cache.
-func (q *queue) staysCached(t *task, cmd *command, c *controller) bool {
-	return q.host.Writeback && c.identity.VolatileCache && t.req.Flags&block.Durable == 0 && cmd.modifies()
+// staysCached tells whether a change that succeeded leaves data in a volatile cache.
+func (q *queue) staysCached(req *block.Request, c *controller) bool {
+	return q.host.Writeback && c.identity.VolatileCache && req.Flags&block.Durable == 0
+}
+
+// markUnflushed spares the other workers a store, if it can.
+func (c *controller) markUnflushed() {
+	if !c.unflushed.Load() {
+		c.unflushed.Store(true)
+	}
 }
 
 // abort stops issuing the current task.
@@ -202,7 +226,7 @@ func (q *queue) endAttempt(t *task) {
 func (q *queue) settle(t *task) {
 	// Linux's target ignores FUA on a zeroing. The flush must reach the same
 	// controller, as proof that the target kept its power in between.
-	unflushed := t.req.Op == block.OpWriteZeroes && !t.flushing && t.failure == nil && q.durable(t, t.lane)
+	unflushed := t.req.Op == block.OpWriteZeroes && !t.flushing && t.failure == nil && q.durable(t.req, t.lane)
 	switch {
 	case t.failure == nil && !unflushed && q.fencedUntil(t) <= q.now:
 		q.finish(t, nil)

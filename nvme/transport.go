@@ -152,6 +152,22 @@ type Conn interface {
 	Close() error
 }
 
+// Batcher is a [Conn] with a cheaper way than Resolve and Submit for the usual
+// request: one segment, which one command moves in place.
+type Batcher interface {
+	// SubmitWhole queues commands from the first on, and returns their number. It
+	// stops at one that it would have to cut, copy or wait for. It holds each
+	// registration itself, until Poll returns the command or the queue is closed.
+	SubmitWhole(batch []Whole) int
+}
+
+// Whole is a Direct or Capsule command that moves all of a segment. Its Pieces
+// mean nothing.
+type Whole struct {
+	Command *Command
+	Segment *block.Segment
+}
+
 // Prefetcher is a [Conn] that gains from seeing a batch before it resolves the
 // first request, because their cache misses can then overlap.
 type Prefetcher interface {

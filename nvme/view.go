@@ -16,10 +16,11 @@ var errNoPath = errors.New("no path to the target is up")
 // view is what the workers know of the disk. It never changes: Host.publish
 // replaces it.
 type view struct {
-	usable []*controller // best first
-	best   int           // how many share the first rank
-	size   uint64        // the namespace's, which may have shrunk
-	fences fenceSet
+	usable    []*controller // best first
+	best      int           // how many share the first rank
+	size      uint64        // the namespace's, which may have shrunk
+	fences    fenceSet
+	fencesEnd instant // when the last one falls
 	// checking is set while a controller is out of use only until it has been checked.
 	checking bool
 	// Without a usable controller, requests fail from failAt on.
@@ -55,7 +56,7 @@ func (h *Host) change(f func()) {
 func (h *Host) publish() {
 	now, old := h.sys.Now(), h.view.Load()
 	h.fences = h.fences.standing(now)
-	v := &view{fences: h.fences}
+	v := &view{fences: h.fences, fencesEnd: h.fences.last()}
 	for _, p := range h.paths {
 		c := p.controller
 		if c != nil && c.lost == nil {

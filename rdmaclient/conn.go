@@ -43,16 +43,18 @@ type conn struct {
 	pool    pool
 	pooled  int    // its share of Client.pooled
 	slots   []slot // by command identifier
+	inboxes []inbox
 	// Windows take turns, which puts off the day when a key comes round again.
 	windows fifo.Queue[verbs.Window]
 
 	// Work requests are numbered from 1 as they are queued.
 	queued, flushed, signaled, retired uint64
-	promised                           int // room kept for revoking windows
+	awaited                            fifo.Queue[awaited] // in order
+	promised                           int                 // room kept for revoking windows
 	sends                              []verbs.Work
 	receives                           []verbs.Receive
 	polled                             [64]verbs.Completion
-	ready                              fifo.Queue[nvme.Completion]
+	ready                              fifo.Queue[*slot]
 	broken                             bool // completions can no longer be believed
 
 	// For Resolve.
@@ -63,6 +65,10 @@ type conn struct {
 	lastView   *view
 	mustWait   bool
 	refusals   []*chunk
+
+	// For SubmitWhole.
+	places []place
+	pages  []guestmem.Page
 }
 
 // slot is the state of one command.
@@ -70,11 +76,25 @@ type slot struct {
 	cmd      *nvme.Command // nil while free
 	capsule  []byte
 	bounce   []byte
+	held     *registration // of a whole segment
 	windows  []verbs.Window
 	number   uint64 // of its send
 	answered bool
-	awaited  int // completions from the send queue
+	awaited  int // work requests
 	response nvmespec.CQE
+	err      error // on this side
+}
+
+// inbox is a receive with its buffer.
+type inbox struct {
+	verbs.Receive
+	response *nvmespec.CQE
+}
+
+// awaited is a work request before whose end a command cannot finish.
+type awaited struct {
+	number uint64
+	slot   *slot
 }
 
 // shape is the sizes that are settled before connecting.
@@ -151,25 +171,24 @@ func (q *conn) equip(spec nvme.QueueSpec, size, poolSize int) (err error) {
 	}
 	q.inline = q.qp.Inline()
 	q.sends, q.receives = make([]verbs.Work, 0, s.Sends), make([]verbs.Receive, 0, size)
-	q.slots = make([]slot, size)
+	q.slots, q.inboxes = make([]slot, size), make([]inbox, size)
+	q.places, q.pages = make([]place, size), make([]guestmem.Page, size)
 	windows := make([]verbs.Window, size*s.descriptors)
 	for i := range q.slots {
 		q.slots[i].capsule = q.control.mem[i*capsule:][:capsule]
 		q.slots[i].windows = windows[i*s.descriptors:][:0:s.descriptors]
-		q.expect(i)
+		response := q.control.mem[size*capsule+i*responseBytes:][:responseBytes]
+		q.inboxes[i] = inbox{verbs.Receive{ID: idReceive | uint64(i), Part: q.control.part(response)}, (*nvmespec.CQE)(response)}
+		q.expect(&q.inboxes[i])
 	}
 	q.Flush()
 	return q.err()
 }
 
-// responseBuffer is the buffer of the receive numbered i.
-func (q *conn) responseBuffer(i int) []byte {
-	return q.control.mem[len(q.control.mem)-(i+1)*responseBytes:][:responseBytes]
-}
-
-// expect queues the receive numbered i.
-func (q *conn) expect(i int) {
-	q.receives = append(q.receives, verbs.Receive{ID: idReceive | uint64(i), Part: q.control.part(q.responseBuffer(i))})
+// expect queues an inbox's receive, for which there is always room.
+func (q *conn) expect(in *inbox) {
+	q.receives = q.receives[:len(q.receives)+1]
+	q.receives[len(q.receives)-1] = in.Receive
 }
 
 func (q *conn) Limits() nvme.Limits { return q.limits }
@@ -218,6 +237,9 @@ func (q *conn) Close() error {
 	q.broken = true
 	err := q.endpoint.Close()
 	q.endpoint = nil
+	for i := range q.slots {
+		q.dropHold(&q.slots[i])
+	}
 	if q.dev == nil {
 		return err
 	}

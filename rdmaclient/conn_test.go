@@ -308,7 +308,7 @@ func (e *echo) Post(receives []verbs.Receive, sends []verbs.Work) error {
 		}
 		if sends[i].Op == verbs.OpSend {
 			r := e.receives.Pop()
-			clear(e.conn.responseBuffer(int(r.ID & idIndex))) // which answers command 0
+			clear(e.conn.inboxes[r.ID&idIndex].response[:]) // which answers command 0
 			e.done.Push(verbs.Completion{ID: r.ID, Length: uint32(responseBytes)})
 		}
 	}

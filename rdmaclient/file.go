@@ -67,7 +67,7 @@ func (f *file) stat() (st unix.Stat_t) {
 	return st
 }
 
-func (f *file) chunkSize() uint64 { return 1 << f.shift }
+func (f *file) chunkSize() uint64 { return 1 << (f.shift & 63) }
 
 // mapFile puts f where NICs can be shown it.
 func (c *Client) mapFile(f *file) (err error) {

@@ -13,7 +13,11 @@ func (q *conn) Poll(done []nvme.Completion) (int, error) {
 	// Read first, so that responses which came before the failure still count.
 	err := q.err()
 	q.reap()
-	n := q.ready.Drain(done)
+	n := min(len(done), q.ready.Len())
+	for i := range done[:n] {
+		s := q.ready.Pop()
+		done[i].Entry, done[i].Err = s.response, s.err
+	}
 	switch {
 	case q.ready.Len() > 0:
 		return n, nil
@@ -63,12 +67,11 @@ func (q *conn) handle(c *verbs.Completion) error {
 	if c.ID&idReceive != 0 {
 		return q.respond(c)
 	}
-	// The identifier has room for only the low bits of the number.
-	q.retired += (c.ID>>idNumberShift - q.retired) & (1<<(64-idNumberShift) - 1)
-	if c.ID&idAwaited != 0 {
-		s := &q.slots[c.ID&idIndex]
-		s.awaited--
-		q.finishIfOver(s)
+	for q.retired = c.ID; q.awaited.Len() > 0 && q.awaited.At(0).number <= q.retired; {
+		s := q.awaited.Pop().slot
+		if s.awaited--; s.awaited == 0 && s.answered {
+			q.finish(s)
+		}
 	}
 	return nil
 }
@@ -78,12 +81,13 @@ func (q *conn) respond(c *verbs.Completion) error {
 	if int(c.Length) != responseBytes {
 		return fmt.Errorf("the target sent a response of %d bytes, not %d", c.Length, responseBytes)
 	}
-	response := nvmespec.CQE(q.responseBuffer(int(c.ID & idIndex)))
-	q.expect(int(c.ID & idIndex))
+	in := &q.inboxes[c.ID&idIndex]
+	response := *in.response
 	id := response.ID()
 	if int(id) >= len(q.slots) || q.slots[id].cmd == nil || q.slots[id].answered || q.slots[id].number > q.flushed {
 		return fmt.Errorf("the target answered command %d, which is not outstanding", id)
 	}
+	q.expect(in)
 	s := &q.slots[id]
 	bound := s.windows
 	if c.Flags&(verbs.FlagInvalidated|q.domain.profile.revokedFlag) != 0 {
@@ -97,31 +101,35 @@ func (q *conn) respond(c *verbs.Completion) error {
 	for i, window := range bound {
 		w := q.work(verbs.OpInvalidate)
 		if w.Key = window.Key; i == len(bound)-1 {
-			q.await(w, s, id)
+			q.await(w, s)
 		}
 	}
-	q.finishIfOver(s)
+	if s.awaited == 0 {
+		q.finish(s)
+	}
 	return nil
 }
 
-func (q *conn) finishIfOver(s *slot) {
-	if !s.answered || s.awaited > 0 {
-		return
-	}
-	var err error
-	if s.bounce != nil && !s.cmd.ToTarget && s.response.Status().Code() == nvmespec.StatusOK {
-		err = scatter(s.cmd.Pieces, s.bounce)
-	}
-	q.finish(s, err)
-}
-
-func (q *conn) finish(s *slot, err error) {
+// finish ends a command that has its response, and that the NIC is done with.
+func (q *conn) finish(s *slot) {
 	if s.bounce != nil {
+		if !s.cmd.ToTarget && s.response.Status().Code() == nvmespec.StatusOK {
+			s.err = scatter(s.cmd.Pieces, s.bounce)
+		}
 		q.pool.put(s.bounce)
+		s.bounce = nil
 	}
 	for _, w := range s.windows {
 		q.windows.Push(w)
 	}
-	s.cmd, s.bounce, s.windows = nil, nil, s.windows[:0]
-	q.ready.Push(nvme.Completion{Entry: s.response, Err: err})
+	q.dropHold(s)
+	s.cmd, s.windows = nil, s.windows[:0]
+	q.ready.Push(s)
+}
+
+func (q *conn) dropHold(s *slot) {
+	if s.held != nil {
+		q.letGo(s.held.id)
+		s.held = nil
+	}
 }

@@ -102,12 +102,17 @@ func (q *conn) reach(p *nvme.Piece, ch *chunk, at uint64) {
 	}
 	p.Addr, p.Key, p.WholePages = ch.view.base+at, reg.id, reg.wholePages
 	if reg.mode == Cache {
-		if now := c.clock.Load(); reg.lastUse.Load() != now {
-			reg.lastUse.Store(now)
-		}
-		if reg.reserved.Load() != 0 {
-			reg.reserved.Store(0)
-		}
+		c.touch(reg)
+	}
+}
+
+// touch notes the use of a registration that may be evicted.
+func (c *Client) touch(reg *registration) {
+	if now := c.clock.Load(); reg.lastUse.Load() != now {
+		reg.lastUse.Store(now)
+	}
+	if reg.reserved.Load() != 0 {
+		reg.reserved.Store(0)
 	}
 }
 

@@ -7,14 +7,22 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
-// The identifier of a work request holds its number and, if a command waits for
-// it, that command's. The identifier of a receive holds its buffer.
+// The identifier of a work request is its number. That of a receive holds its buffer.
 const (
-	idIndex       = 1<<16 - 1
-	idAwaited     = 1 << 16
-	idReceive     = 1 << 17
-	idNumberShift = 18
+	idReceive = 1 << 63
+	idIndex   = 1<<16 - 1
 )
+
+const (
+	// workPerKeyedCommand is a bind, a send and a revocation.
+	workPerKeyedCommand = 3
+	// awaitedRun is the most work requests by which the report of one that a
+	// command waits for may come late.
+	awaitedRun = 8
+)
+
+// sendRoom is the number of work requests that can still be queued.
+func (q *conn) sendRoom() int { return q.shape.Sends - int(q.queued-q.retired) - q.promised }
 
 // Submit implements nvme.Conn.
 func (q *conn) Submit(cmd *nvme.Command) bool {
@@ -29,7 +37,7 @@ func (q *conn) Submit(cmd *nvme.Command) bool {
 	default:
 		keys = 1
 	}
-	if keys > q.windows.Len() || int(q.queued-q.retired)+q.promised+2*keys >= q.shape.Sends {
+	if keys > q.windows.Len() || 1+2*keys > q.sendRoom() {
 		return false
 	}
 	if cmd.Transfer == nvme.Copy && cmd.Length > 0 {
@@ -38,22 +46,36 @@ func (q *conn) Submit(cmd *nvme.Command) bool {
 		}
 		if cmd.ToTarget {
 			if err := gather(s.bounce, cmd.Pieces); err != nil {
-				s.response = nvmespec.NewCQE(id, 0, 0)
-				q.finish(s, err)
+				s.cmd, s.response, s.err = cmd, nvmespec.NewCQE(id, 0, 0), err
+				q.finish(s)
 				return true
 			}
 		}
 	}
-	s.cmd, s.answered = cmd, false
+	sgl := s.begin(cmd)
+	if !inCapsule || cmd.Length == 0 {
+		q.send(s, q.describe(s, sgl))
+		return true
+	}
+	w := q.sendWithData(s, sgl)
+	if s.bounce != nil {
+		w.Parts[1], w.Count = q.pool.part(s.bounce), 2
+		return true
+	}
+	for _, p := range cmd.Pieces {
+		w.Parts[w.Count] = verbs.Part{Addr: p.Addr, Length: uint32(len(p.Data)), Key: q.holds[p.Key].reg.LocalKey}
+		w.Count++
+	}
+	q.await(w, s)
+	return true
+}
+
+// begin copies a command into its capsule, and returns the data pointer there.
+func (s *slot) begin(cmd *nvme.Command) *nvmespec.SGL {
+	s.cmd, s.answered, s.err = cmd, false, nil
 	entry := (*nvmespec.SQE)(s.capsule)
 	*entry = cmd.Entry
-	if inCapsule && cmd.Length > 0 {
-		entry.SGL().SetUnkeyed(nvmespec.SGLInCapsule, uint32(cmd.Length))
-		q.sendWithData(s, id)
-	} else {
-		q.send(s, q.describe(s, entry.SGL()))
-	}
-	return true
+	return entry.SGL()
 }
 
 // describe fills in the data pointer of a command whose data the target fetches
@@ -63,13 +85,13 @@ func (q *conn) describe(s *slot, sgl *nvmespec.SGL) int {
 	case s.cmd.Length == 0:
 		sgl.SetKeyed(nvmespec.SGLKeyed, 0, 0, 0)
 	case s.bounce != nil:
-		q.expose(s, sgl, q.pool.Region, verbs.Address(s.bounce), len(s.bounce), true)
+		q.expose(s, sgl, &q.pool.Region, verbs.Address(s.bounce), len(s.bounce), true)
 	case len(pieces) == 1:
-		q.expose(s, sgl, q.holds[pieces[0].Key].reg.Region, pieces[0].Addr, len(pieces[0].Data), true)
+		q.expose(s, sgl, &q.holds[pieces[0].Key].reg.Region, pieces[0].Addr, len(pieces[0].Data), true)
 	default:
 		list := s.capsule[commandBytes:]
 		for i, p := range pieces {
-			q.expose(s, (*nvmespec.SGL)(list[i*descriptorBytes:]), q.holds[p.Key].reg.Region, p.Addr, len(p.Data), false)
+			q.expose(s, (*nvmespec.SGL)(list[i*descriptorBytes:]), &q.holds[p.Key].reg.Region, p.Addr, len(p.Data), false)
 		}
 		sgl.SetUnkeyed(nvmespec.SGLList, uint32(len(pieces)*descriptorBytes))
 		return commandBytes + len(pieces)*descriptorBytes
@@ -79,7 +101,7 @@ func (q *conn) describe(s *slot, sgl *nvmespec.SGL) int {
 
 // expose gives the target a key to one range. A response can revoke only one
 // key, so the target is asked to do that only where the range is alone.
-func (q *conn) expose(s *slot, sgl *nvmespec.SGL, region verbs.Region, addr uint64, length int, alone bool) {
+func (q *conn) expose(s *slot, sgl *nvmespec.SGL, region *verbs.Region, addr uint64, length int, alone bool) {
 	p := &q.domain.profile
 	if !p.windows {
 		sgl.SetKeyed(nvmespec.SGLKeyed, addr, uint32(length), region.RemoteKey)
@@ -107,21 +129,24 @@ func (q *conn) work(op verbs.Op) *verbs.Work {
 	q.queued++
 	q.sends = q.sends[:len(q.sends)+1]
 	w := &q.sends[len(q.sends)-1]
-	w.ID, w.Op, w.Flags, w.Count = q.queued<<idNumberShift, op, 0, 0
+	w.ID, w.Op, w.Flags, w.Count = q.queued, op, 0, 0
 	return w
 }
 
-// signal asks for a completion of the newest work request.
+// signal asks for a completion, which speaks for all earlier work requests too.
 func (q *conn) signal(w *verbs.Work) {
 	w.Flags |= verbs.Signaled
-	q.signaled = q.queued
+	q.signaled = w.ID
 }
 
-// await keeps a command from finishing before the newest work request has.
-func (q *conn) await(w *verbs.Work, s *slot, id uint16) {
-	q.signal(w)
-	w.ID |= idAwaited | uint64(id)
+// await keeps a command from finishing before the newest work request has. Flush
+// sees to it that a completion comes.
+func (q *conn) await(w *verbs.Work, s *slot) {
+	q.awaited.Push(awaited{w.ID, s})
 	s.awaited++
+	if w.ID-max(q.signaled, q.flushed) >= awaitedRun {
+		q.signal(w)
+	}
 }
 
 // send queues the capsule. Most sends report nothing: the response shows that
@@ -138,25 +163,24 @@ func (q *conn) send(s *slot, length int) *verbs.Work {
 	return w
 }
 
-func (q *conn) sendWithData(s *slot, id uint16) {
+// sendWithData queues a capsule to which the caller adds the data. If that is the
+// guest's, the send must be awaited: until it is acknowledged, the NIC may read again.
+func (q *conn) sendWithData(s *slot, sgl *nvmespec.SGL) *verbs.Work {
+	sgl.SetUnkeyed(nvmespec.SGLInCapsule, uint32(s.cmd.Length))
 	w := q.send(s, commandBytes)
 	w.Flags &^= verbs.Inline
-	if s.bounce != nil {
-		w.Parts[1], w.Count = q.pool.part(s.bounce), 2
-		return
-	}
-	for _, p := range s.cmd.Pieces {
-		w.Parts[w.Count] = verbs.Part{Addr: p.Addr, Length: uint32(len(p.Data)), Key: q.holds[p.Key].reg.LocalKey}
-		w.Count++
-	}
-	// Until the send is acknowledged, the NIC may read guest memory again.
-	q.await(w, s, id)
+	return w
 }
 
 // Flush implements nvme.Conn.
 func (q *conn) Flush() {
 	if len(q.sends) == 0 && q.flushed > 0 {
 		return // receives can wait for the command that needs them
+	}
+	if n := q.awaited.Len(); n > 0 {
+		if last := q.awaited.At(n - 1).number; last > q.signaled {
+			q.signal(&q.sends[last-q.sends[0].ID])
+		}
 	}
 	if q.failure.Load() == nil {
 		if err := q.qp.Post(q.receives, q.sends); err != nil {

@@ -80,20 +80,20 @@ static int at_most_batch(int n)
 	return n < BATCH ? n : BATCH;
 }
 
-int vbr_post(struct ibv_qp *qp, struct vbr_receive *receives, int nreceives, struct vbr_work *sends, int nsends)
+int vbr_post(uintptr_t qp, struct vbr_receive *receives, int nreceives, struct vbr_work *sends, int nsends)
 {
 	int err = 0;
 
 	for (int i = 0; i < nreceives && !err; i += BATCH)
-		err = post_receives(qp, receives + i, at_most_batch(nreceives - i));
+		err = post_receives((struct ibv_qp *)qp, receives + i, at_most_batch(nreceives - i));
 	for (int i = 0; i < nsends && !err; i += BATCH)
-		err = post_sends(qp, sends + i, at_most_batch(nsends - i));
+		err = post_sends((struct ibv_qp *)qp, sends + i, at_most_batch(nsends - i));
 	return err;
 }
 
-int vbr_poll(struct ibv_cq *cq, struct ibv_wc *done, int n)
+int vbr_poll(uintptr_t cq, struct ibv_wc *done, int n)
 {
-	return ibv_poll_cq(cq, n, done);
+	return ibv_poll_cq((struct ibv_cq *)cq, n, done);
 }
 
 // The event of the last request is read here, on the way to sleep, and not on

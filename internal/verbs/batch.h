@@ -27,8 +27,10 @@ struct vbr_region {
 	uint32_t lkey, rkey;
 };
 
-int vbr_post(struct ibv_qp *qp, struct vbr_receive *receives, int nreceives, struct vbr_work *sends, int nsends);
-int vbr_poll(struct ibv_cq *cq, struct ibv_wc *done, int n);
+// These take their queue as a number, since cgo would check a pointer on each call.
+int vbr_post(uintptr_t qp, struct vbr_receive *receives, int nreceives, struct vbr_work *sends, int nsends);
+int vbr_poll(uintptr_t cq, struct ibv_wc *done, int n);
+
 int vbr_arm(struct ibv_cq *cq, int armed);
 
 int vbr_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access, struct vbr_region *out);

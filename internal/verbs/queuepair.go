@@ -108,15 +108,18 @@ func (q *queuePair) NewWindow() (Window, error) {
 	return Window{Handle: uintptr(unsafe.Pointer(mw)), Key: uint32(mw.rkey)}, nil
 }
 
+// number is for memory that C owns.
+func number[T any](p *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(p))) }
+
 func (q *queuePair) Post(receives []Receive, sends []Work) error {
 	r := (*C.struct_vbr_receive)(unsafe.Pointer(unsafe.SliceData(receives)))
 	s := (*C.struct_vbr_work)(unsafe.Pointer(unsafe.SliceData(sends)))
-	return check("post work requests", C.vbr_post(q.qp, r, C.int(len(receives)), s, C.int(len(sends))))
+	return check("post work requests", C.vbr_post(number(q.qp), r, C.int(len(receives)), s, C.int(len(sends))))
 }
 
 func (q *queuePair) Poll(done []Completion) (int, error) {
 	wc := (*C.struct_ibv_wc)(unsafe.Pointer(unsafe.SliceData(done)))
-	n := int(C.vbr_poll(q.cq, wc, C.int(len(done))))
+	n := int(C.vbr_poll(number(q.cq), wc, C.int(len(done))))
 	if n < 0 {
 		return 0, errPoll
 	}

@@ -1,0 +1,84 @@
+package nvme
+
+import (
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+)
+
+// The express way is for the usual request in quiet times: one segment, which one
+// command moves in place, with no fence standing and nobody waiting for credit. Such
+// a command has no task. It gets one as soon as anything but success happens to it
+// or to the disk, and from then on is like any other.
+
+// express sends the requests that can go that way, and returns the others.
+func (q *queue) express(reqs []*block.Request) []*block.Request {
+	if q.current != nil || q.waiting.Len() > 0 || len(q.usable) == 0 || q.now < q.view.fencesEnd {
+		return reqs
+	}
+	best, size := q.usable[:q.view.best], q.view.size
+	deadline := after(q.now, q.host.IOTimeout)
+	q.others = q.others[:0]
+	for _, req := range reqs {
+		l := best[0]
+		if len(best) > 1 {
+			l = q.balance(best)
+		}
+		if req.Op > block.OpWrite || len(req.Segments) != 1 || req.Flags&block.Replay != 0 || req.Offset+req.Length > size ||
+			l == nil || req.Length > l.expressBytes || l.free.Len() == 0 {
+			q.others = append(q.others, req)
+			continue
+		}
+		cmd, opcode, control := l.free.Pop(), uint8(spec.IORead), uint32(0)
+		cmd.Transfer, cmd.ToTarget, cmd.Length = Direct, req.Op == block.OpWrite, int(req.Length)
+		if cmd.ToTarget {
+			if opcode = spec.IOWrite; q.durable(req, l) {
+				control = spec.ForceUnitAccess
+			}
+			if l.planner.fitsCapsule(cmd.Length) {
+				cmd.Transfer = Capsule
+			}
+		}
+		l.reset(cmd, opcode)
+		cmd.entry().SetRange(l.blocks(req.Offset), uint32(l.blocks(req.Length)), control)
+		cmd.express, cmd.deadline = req, deadline
+		l.batch = append(l.batch, Whole{&cmd.Command, &req.Segments[0]})
+	}
+	for _, l := range best {
+		if len(l.batch) > 0 {
+			q.submitBatch(l)
+			q.nextDeadline = min(q.nextDeadline, deadline)
+		}
+	}
+	return q.others
+}
+
+func (q *queue) submitBatch(l *lane) {
+	n := l.batcher.SubmitWhole(l.batch)
+	q.expressed += n
+	l.unsent = l.unsent || n > 0
+	for _, refused := range l.batch[n:] {
+		cmd := &l.commands[(*spec.SQE)(&refused.Command.Entry).ID()]
+		q.others, cmd.express = append(q.others, cmd.express), nil
+		l.free.Push(cmd)
+	}
+	l.batch = l.batch[:0]
+}
+
+// giveTask takes a command off the express way.
+func (q *queue) giveTask(l *lane, cmd *command) {
+	t := q.newTask(cmd.express)
+	t.lane, t.issued, t.open = l, t.req.Length, 1
+	cmd.task, cmd.express = t, nil
+	q.expressed--
+}
+
+// giveTasks must precede anything that looks through the outstanding commands.
+func (q *queue) giveTasks() {
+	for _, l := range q.lanes {
+		for i := 0; q.expressed > 0 && i < len(l.commands); i++ {
+			if cmd := &l.commands[i]; cmd.express != nil {
+				q.giveTask(l, cmd)
+			}
+		}
+	}
+}
