@@ -101,9 +101,6 @@ func NewServer(dev block.Device, o Options) (*Server, error) {
 	if o.Workers == 0 {
 		o.Workers = min(max(cmp.Or(len(o.CPUs), runtime.NumCPU())/4, 1), 4)
 	}
-	if o.Poll == 0 {
-		o.Poll = defaultPoll()
-	}
 	// Guest and front end can make us log at will.
 	log := cmp.Or(o.Logger, zap.NewNop()).WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		return zapcore.NewSamplerWithOptions(core, 10*time.Second, 5, 0)

@@ -77,7 +77,7 @@ func (s *session) startWorker(index int) (*worker, error) {
 		queue: queue, poller: p, log: s.log, counters: s.server.countersOf(index),
 		answered: make(chan struct{}, 1), drained: make(chan struct{}, 1), unjam: s.unjam,
 		disk: s.disk(), dirty: s.activeLog(), inFlux: s.inFlux != nil,
-		byKick: map[eventFD]*ring{}, pacer: pacer{limit: o.Poll},
+		byKick: map[eventFD]*ring{}, pacer: newPacer(o.Poll, sleepCost),
 	}
 	cpus := o.CPUs
 	if len(cpus) == o.Workers {
@@ -116,7 +116,7 @@ func (w *worker) run(cpus []int) {
 		case w.step():
 			w.pacer.worked(now)
 			w.naps = idleAfter
-		case !w.pacer.spin(w.open() > 0, now):
+		case !w.pacer.spin(w.open(), now):
 			w.sleep()
 		}
 		if w.passes%yieldEvery == 0 {
