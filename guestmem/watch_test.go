@@ -80,6 +80,7 @@ func (m watched) checkAgainstModel(d detectors, rounds int) {
 		}
 		for w, replaced := range stale {
 			replaced[page] = true
+			batch, intact := []Page{{}}, 1
 			for range 20 {
 				first := random.Uint64N(pages * m.pageSize)
 				length := 1 + random.Uint64N(pages*m.pageSize-first)>>random.IntN(12)
@@ -90,6 +91,15 @@ func (m watched) checkAgainstModel(d detectors, rounds int) {
 				if got := w.Intact(first, length); got != want {
 					m.Fatalf("round %d: Intact(%d, %d) is %v", round, first, length, got)
 				}
+				// Such a page stands for the whole range.
+				if page := w.Page(first, length); page != (Page{}) {
+					if batch = append(batch, page); want && intact == len(batch)-1 {
+						intact++
+					}
+				}
+			}
+			if got := CountIntact(batch); got != intact {
+				m.Fatalf("round %d: %d of %d pages count as intact, want %d", round, got, len(batch), intact)
 			}
 		}
 	}

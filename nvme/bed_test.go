@@ -46,6 +46,7 @@ func newBed(t *testing.T, transports ...string) *bed {
 	for i, transport := range transports {
 		l := newLink(b.world, b.subsystem, fmt.Sprint("port", i), transport)
 		l.executed = func(*spec.SQE) { b.commands[l.name]++ }
+		l.refusesWhole = func() bool { return false }
 		b.links = append(b.links, l)
 	}
 	b.process = &process{world: b.world}

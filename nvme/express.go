@@ -24,11 +24,11 @@ func (q *queue) express(reqs []*block.Request) []*block.Request {
 			l = q.balance(best)
 		}
 		if req.Op > block.OpWrite || len(req.Segments) != 1 || req.Flags&block.Replay != 0 || req.Offset+req.Length > size ||
-			l == nil || req.Length > l.expressBytes || l.free.Len() == 0 {
+			l == nil || req.Length > l.expressBytes || l.credit() == 0 {
 			q.others = append(q.others, req)
 			continue
 		}
-		cmd, opcode, control := l.free.Pop(), uint8(spec.IORead), uint32(0)
+		cmd, opcode, control := l.free.At(len(l.batch)), uint8(spec.IORead), uint32(0)
 		cmd.Transfer, cmd.ToTarget, cmd.Length = Direct, req.Op == block.OpWrite, int(req.Length)
 		if cmd.ToTarget {
 			if opcode = spec.IOWrite; q.durable(req, l) {
@@ -49,6 +49,9 @@ func (q *queue) express(reqs []*block.Request) []*block.Request {
 			q.nextDeadline = min(q.nextDeadline, deadline)
 		}
 	}
+	if len(best) > 1 {
+		q.turn -= len(q.others) // they will take one again
+	}
 	return q.others
 }
 
@@ -56,10 +59,10 @@ func (q *queue) submitBatch(l *lane) {
 	n := l.batcher.SubmitWhole(l.batch)
 	q.expressed += n
 	l.unsent = l.unsent || n > 0
-	for _, refused := range l.batch[n:] {
-		cmd := &l.commands[(*spec.SQE)(&refused.Command.Entry).ID()]
-		q.others, cmd.express = append(q.others, cmd.express), nil
-		l.free.Push(cmd)
+	l.free.Drop(n)
+	for i := range len(l.batch) - n {
+		refused := l.free.At(i)
+		q.others, refused.express = append(q.others, refused.express), nil
 	}
 	l.batch = l.batch[:0]
 }

@@ -94,7 +94,7 @@ func (q *queue) balance(best []*lane) (chosen *lane) {
 	q.turn++
 	for i := range best {
 		l := best[(q.turn+i)%len(best)]
-		if l.free.Len() > 0 && (chosen == nil || !q.host.RoundRobin && l.outstanding() < chosen.outstanding()) {
+		if l.credit() > 0 && (chosen == nil || !q.host.RoundRobin && l.outstanding() < chosen.outstanding()) {
 			chosen = l
 		}
 	}

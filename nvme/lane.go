@@ -32,7 +32,7 @@ type lane struct {
 
 	batcher      Batcher // conn, if it is one
 	expressBytes uint64  // the longest request for it; 0 if there is none
-	batch        []Whole
+	batch        []Whole // the first of free, while they are being filled in
 }
 
 // command is one slot of a lane.
@@ -68,7 +68,9 @@ func newLane(c *controller, conn Conn) *lane {
 	return l
 }
 
-func (l *lane) outstanding() int { return len(l.commands) - l.free.Len() }
+func (l *lane) credit() int { return l.free.Len() - len(l.batch) }
+
+func (l *lane) outstanding() int { return len(l.commands) - l.credit() }
 
 // busy tells whether conn needs polling. An idle standby path costs nothing.
 func (l *lane) busy() bool { return l.attached && (l.outstanding() > 0 || l.blocked) }

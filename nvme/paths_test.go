@@ -48,16 +48,26 @@ func TestPathPreference(t *testing.T) {
 }
 
 func TestBalancing(t *testing.T) {
-	for _, roundRobin := range []bool{false, true} {
-		b := newBed(t, "rdma", "rdma")
-		b.options.RoundRobin = roundRobin
-		b.open().links[0].hanging = true
-		for range 20 {
-			b.submit(request(block.OpRead, 0, 512))
-			b.wait(20 * time.Millisecond)
-		}
-		if got, want := b.commands["port1"], map[bool]int{false: 19, true: 10}[roundRobin]; got != want {
-			t.Errorf("round robin %v: the healthy path got %d of 20 reads, want %d", roundRobin, got, want)
+	for _, way := range []string{"express", "refused", "scattered"} {
+		for roundRobin, want := range map[bool]int{false: 19, true: 10} {
+			b := newBed(t, "rdma", "rdma")
+			b.options.RoundRobin = roundRobin
+			for _, l := range b.links {
+				l.refusesWhole = func() bool { return way == "refused" }
+				l.limits.CopyBelow = 4096 // one command for each request
+			}
+			b.open().links[0].hanging = true
+			for range 20 {
+				req := request(block.OpRead, 0, 512)
+				if way == "scattered" {
+					req.Segments = []block.Segment{{Data: make([]byte, 256)}, {Data: make([]byte, 256)}}
+				}
+				b.submit(req)
+				b.wait(20 * time.Millisecond)
+			}
+			if got := b.commands["port1"]; got != want {
+				t.Errorf("%s, round robin %v: the healthy path got %d of 20 reads, want %d", way, roundRobin, got, want)
+			}
 		}
 	}
 }

@@ -22,9 +22,10 @@ type link struct {
 	limits    Limits
 	conns     []*simConn
 
-	refusing bool // dials fail
-	silent   bool // packets vanish
-	hanging  bool // I/O commands wait in the target; the admin queue works
+	refusing     bool // dials fail
+	silent       bool // packets vanish
+	hanging      bool // I/O commands wait in the target; the admin queue works
+	refusesWhole func() bool
 	// answer, if set, may give a status in place of executing a command.
 	answer func(queue uint16, e *spec.SQE) spec.Status
 	// executed is called after each I/O command.
@@ -34,7 +35,8 @@ type link struct {
 func newLink(w *world, s *faketarget.Subsystem, name, transport string) *link {
 	return &link{
 		world: w, name: name, transport: transport, subsystem: s, port: s.AddPort(transport, name, "4420"),
-		limits: Limits{Descriptors: 1, CapsuleParts: 2, CopyBytes: 64 << 10},
+		limits:       Limits{Descriptors: 1, CapsuleParts: 2, CopyBytes: 64 << 10},
+		refusesWhole: func() bool { return w.oneIn(8) },
 	}
 }
 
@@ -185,7 +187,7 @@ func (c *simConn) Submit(cmd *Command) bool {
 func (c *simConn) SubmitWhole(batch []Whole) int {
 	c.inUse("SubmitWhole")
 	for i, w := range batch {
-		if c.oneIn(8) {
+		if c.refusesWhole() {
 			return i
 		}
 		cmd := *w.Command

@@ -7,14 +7,14 @@ import (
 	"io/fs"
 	"net"
 	"os"
-	"os/user"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/account"
 )
 
 // maxSocketPath leaves room for the terminating zero, which QEMU needs.
@@ -74,11 +74,8 @@ func (o ListenOptions) resolve() (mode os.FileMode, gid int, err error) {
 	mode, gid = 0o600, -1
 	if name != "" {
 		mode = 0o660
-		id := name
-		if group, err := user.LookupGroup(name); err == nil {
-			id = group.Gid
-		}
-		if gid, err = strconv.Atoi(id); err != nil || gid < 0 {
+		var found bool
+		if gid, found = account.GroupID(name); !found {
 			return 0, 0, fmt.Errorf("there is no group %q for the socket: give the name or number of one that QEMU's user is in", name)
 		}
 	}

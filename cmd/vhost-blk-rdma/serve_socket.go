@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"os/user"
 	"strconv"
 	"strings"
 
@@ -14,6 +13,7 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/account"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
@@ -115,11 +115,8 @@ func (f *socketFlags) permit(path string) error {
 		return nil
 	}
 	if f.group != "" {
-		gid, err := strconv.Atoi(f.group)
-		if group, lookupErr := user.LookupGroup(f.group); lookupErr == nil {
-			gid, err = strconv.Atoi(group.Gid)
-		}
-		if err != nil {
+		gid, found := account.GroupID(f.group)
+		if !found {
 			return usagef("there is no group %q; correct --socket-group", f.group)
 		}
 		if err := os.Chown(path, -1, gid); err != nil {

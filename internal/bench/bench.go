@@ -198,10 +198,10 @@ func spread(m *frontend.Memory, count, size int) ([]frontend.Buffer, error) {
 			rooms = append(rooms, r.Slice(taken, len(r.Data)-taken))
 		}
 	}
-	places := 0
-	for _, room := range rooms {
-		places += len(room.Data) / size
+	if even := aligned(rooms, size); countPlaces(even, size) >= count {
+		rooms = even
 	}
+	places := countPlaces(rooms, size)
 	if places < count {
 		return nil, fmt.Errorf("guest memory has room for %d of the %d buffers: raise --memory, or lower --regions", places, count)
 	}
@@ -215,6 +215,24 @@ func spread(m *frontend.Memory, count, size int) ([]frontend.Buffer, error) {
 		}
 	}
 	return buffers, nil
+}
+
+func countPlaces(rooms []frontend.Buffer, size int) (n int) {
+	for _, room := range rooms {
+		n += len(room.Data) / size
+	}
+	return n
+}
+
+// aligned trims rooms so that buffers in them are aligned as their size is, like the
+// contiguous memory that a guest's allocator hands out.
+func aligned(rooms []frontend.Buffer, size int) (trimmed []frontend.Buffer) {
+	for _, room := range rooms {
+		if skip := int(-room.Addr) & (size&-size - 1); skip < len(room.Data) {
+			trimmed = append(trimmed, room.Slice(skip, len(room.Data)-skip))
+		}
+	}
+	return trimmed
 }
 
 // cut makes a request's buffers from its footprint.

@@ -35,6 +35,9 @@ func (q *Queue[T]) Pop() T {
 	return q.items[q.head-1]
 }
 
+// Drop removes the n oldest values, of which there must be as many.
+func (q *Queue[T]) Drop(n int) { q.head += n }
+
 // Drain moves the oldest values into dst, and returns their number.
 func (q *Queue[T]) Drain(dst []T) int {
 	n := copy(dst, q.items[q.head:])

@@ -16,7 +16,11 @@ func TestKeepsOrderInBoundedSpace(t *testing.T) {
 			pushed++
 		}
 		got := make([]int, 1+rng.IntN(8))
-		got[0] = q.Pop()
+		if got[0] = q.At(0); rng.IntN(2) == 0 {
+			q.Drop(1)
+		} else {
+			got[0] = q.Pop()
+		}
 		for _, v := range got[:1+q.Drain(got[1:])] {
 			if v != popped {
 				t.Fatalf("got %d, want %d", v, popped)

@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/account"
 )
 
 // User is the identity under which QEMU opens files.
@@ -54,13 +56,12 @@ func labelUser(label string) *User {
 	if u, err := user.Lookup(name); err == nil {
 		name = u.Uid
 	}
-	if g, err := user.LookupGroup(group); err == nil {
-		group = g.Gid
-	}
-	ids := parseIDs([]string{name, group})
-	if len(ids) != 2 {
+	ids := parseIDs([]string{name})
+	gid, found := account.GroupID(group)
+	if len(ids) == 0 || !found {
 		return nil
 	}
+	ids = append(ids, uint32(gid))
 	if u, err := user.LookupId(name); err == nil {
 		more, _ := u.GroupIds()
 		ids = append(ids, parseIDs(more)...)

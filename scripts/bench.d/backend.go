@@ -23,6 +23,7 @@ const (
 	product = "vhost-blk-rdma"
 	daemon  = "qemu-storage-daemon"
 	spdk    = "SPDK"
+	bare    = "bare loop"
 	ours    = "ours"
 	again   = "again" // a second process of ours, which shows the noise
 )
@@ -65,6 +66,12 @@ func (s *session) daemon(blockdev string) *backend {
 		filepath.Join(s.tools, daemon), "--object", "iothread,id=io", "--blockdev", blockdev + ",node-name=disk",
 		"--export", "vhost-user-blk,id=disk,node-name=disk,iothread=io,writable=on,addr.type=unix,addr.path=" + b.socket,
 	}
+	return b
+}
+
+func (s *session) bareLoop() *backend {
+	b := s.newBackend(bare)
+	b.argv = []string{s.program("bench-runner"), "--bare-loop", b.socket}
 	return b
 }
 

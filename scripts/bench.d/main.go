@@ -25,12 +25,12 @@ import (
 )
 
 type options struct {
-	checkout, out, against, spdk string
-	parts, sidecarFlags          []string
-	rows, backends               *regexp.Regexp
-	runs                         int
-	duration                     time.Duration
-	report, inLab                bool
+	checkout, out, against, spdk, bare string
+	parts, sidecarFlags                []string
+	rows, backends                     *regexp.Regexp
+	runs                               int
+	duration                           time.Duration
+	report, inLab                      bool
 }
 
 func main() {
@@ -38,6 +38,10 @@ func main() {
 	if err != nil {
 		say("%v; see scripts/bench --help", err)
 		os.Exit(2)
+	}
+	if o.bare != "" {
+		say("%v", serveBare(o.bare))
+		os.Exit(1)
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
@@ -62,6 +66,7 @@ func parse(args []string) (o options, err error) {
 	fs.StringVar(&o.out, "out", "", "")
 	fs.StringVar(&o.against, "against", "", "")
 	fs.StringVar(&o.spdk, "spdk", os.Getenv("SPDK_DIR"), "")
+	fs.StringVar(&o.bare, "bare-loop", "", "")
 	fs.IntVar(&o.runs, "runs", 5, "")
 	fs.Var((*units.Duration)(&o.duration), "duration", "")
 	fs.BoolVar(&o.report, "report", false, "")

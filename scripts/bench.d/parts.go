@@ -84,8 +84,10 @@ func (s *session) native() error {
 		rows = append(rows, work{fmt.Sprint("depth ", depth), underLoad, s.load(depth)})
 	}
 	rows = append(rows, work{"depth 128, generator polls", underLoad, s.load(128, polling)})
-	rows = append(rows, work{pacedRow, underLoad, s.load(1, paced)})
-	if err := s.give(rows, first, second, peer, poller); err != nil {
+	if err := s.give(rows, first, second, peer, poller, s.bareLoop()); err != nil {
+		return err
+	}
+	if err := s.row(pacedRow, underLoad, s.load(1, paced), first, second, peer, poller); err != nil {
 		return err
 	}
 	return s.row(idleRow, whenIdle, s.load(32, long), first, peer, poller)
@@ -98,6 +100,8 @@ const (
 	nullName  = "null disk"
 	burstSize = 1024
 	stepped   = 64 // two of a worker's batches
+	// awake keeps a worker from sleeping between bursts, which would add a wake-up to each.
+	awake = "--poll=5ms"
 )
 
 // cost compares the null disk with the model: see package instant.
@@ -105,9 +109,9 @@ func (s *session) cost() error {
 	const url = "nvme+rdma://192.0.2.1/nqn.2026-01.test:model"
 	model := s.program(product + "-model")
 	backends := []*backend{
-		s.sidecar(nullName, s.program(product), nullDisk),
-		s.sidecar("model", model, url),
-		s.sidecar("model, --protect region --assume-no-discard", model, url, "--protect", "region", "--assume-no-discard"),
+		s.sidecar(nullName, s.program(product), nullDisk, awake),
+		s.sidecar("model", model, url, awake),
+		s.sidecar("model, --protect region --assume-no-discard", model, url, awake, "--protect", "region", "--assume-no-discard"),
 	}
 	err := s.give([]work{{"reads", inBursts, s.load(burstSize, brief)}, {"writes", inBursts, s.load(burstSize, brief, writes)}}, backends...)
 	if err != nil {
@@ -121,7 +125,7 @@ func (s *session) cost() error {
 
 // growth keeps the number of requests in a burst the same.
 func (s *session) growth() error {
-	b := s.sidecar(ours, s.program(product), nullDisk)
+	b := s.sidecar(ours, s.program(product), nullDisk, awake)
 	shaped := func(name string, queues, regions int, memory uint64) trial {
 		load := s.load(burstSize/queues, brief)
 		load.Queues, load.Regions, load.Memory = queues, regions, memory*units.GiB

@@ -13,7 +13,7 @@ func report(w io.Writer, all samples) {
 		fmt.Fprintln(w, s.Text)
 	}
 	fmt.Fprintln(w, "\nMedians, ± half the range. A ratio is the median of the rounds' ratios, with their range.")
-	fmt.Fprintln(w, "† marks a figure at which the load generator was over 90% busy, and so may be the limit.")
+	fmt.Fprintln(w, "† marks a figure that the load generator may limit: it was over 90% busy, or the figure is within 10% of the bare loop's.")
 
 	native, lab := all.part("native"), all.part("lab")
 	var nativeIOPS, labIOPS, latency, usage table
@@ -24,11 +24,13 @@ func report(w io.Writer, all samples) {
 			usage.addPeers(name+": resident MiB", row, "resident_mib")
 		default:
 			nativeIOPS.addPeers(name, row, "iops")
+			ceiling := row.of(bare, "iops")
+			nativeIOPS.extend(ceiling.String(), row.of(ours, "iops").over(ceiling))
 		}
 	}
 	for _, row := range lab.rows() {
 		labIOPS.addPeers(row[0].Row, row, "iops")
-		labIOPS[len(labIOPS)-1] = append(labIOPS[len(labIOPS)-1], percent(row.of(ours, "zero_copy_percent")))
+		labIOPS.extend(percent(row.of(ours, "zero_copy_percent")))
 	}
 	for _, row := range slices.Concat(native.rows(), lab.rows()) {
 		if name := row[0].Part + ", " + row[0].Row; strings.HasSuffix(name, "depth 1") || row[0].Row == pacedRow {
@@ -37,7 +39,7 @@ func report(w io.Writer, all samples) {
 		}
 	}
 	peers := []string{product, daemon, "Ratio", spdk, "Ratio", "Against itself"}
-	nativeIOPS.print(w, "Native null disk, IOPS", append([]string{"4 KiB random reads"}, peers...))
+	nativeIOPS.print(w, "Native null disk, IOPS", slices.Concat([]string{"4 KiB random reads"}, peers, []string{"Bare loop", "Ratio"}))
 	labIOPS.print(w, "Lab (emulated CPUs and RDMA), IOPS", slices.Concat([]string{"4 KiB random, unless stated"}, peers, []string{"Zero-copy"}))
 	latency.print(w, "Latency in µs (lower is better)", append([]string{"Work"}, peers...))
 	usage.print(w, "CPU and memory on the native null disk (lower is better)", append([]string{"Work"}, peers...))
@@ -52,8 +54,9 @@ type table [][]string
 // addPeers adds a line that holds us against each peer, and against ourselves.
 func (t *table) addPeers(name string, row samples, kind string) {
 	cell := func(backend string) string {
-		text := row.of(backend, kind).String()
-		if kind == "iops" && row.of(backend, "generator_busy").median() > 0.9 {
+		own := row.of(backend, kind)
+		text := own.String()
+		if kind == "iops" && (row.of(backend, "generator_busy").median() > 0.9 || own.median() > 0.9*row.of(bare, kind).median()) {
 			text += " †"
 		}
 		return text
@@ -63,6 +66,9 @@ func (t *table) addPeers(name string, row samples, kind string) {
 		*t = append(*t, []string{name, cell(ours), cell(daemon), ratio(daemon), cell(spdk), ratio(spdk), strings.ReplaceAll(ratio(again), "*", "")})
 	}
 }
+
+// extend adds cells to the last line.
+func (t table) extend(cells ...string) { t[len(t)-1] = append(t[len(t)-1], cells...) }
 
 func percent(s series) string {
 	if len(s) == 0 {

@@ -1,0 +1,42 @@
+package nvme
+
+import (
+	"testing"
+	"time"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+)
+
+func TestTheUsualRequestNeedsNoTask(t *testing.T) {
+	b := newBed(t, "rdma").open()
+	b.quickly(write(0))
+	b.quickly(request(block.OpRead, 0, 64<<10))
+	if s := b.host.Status(); len(b.queue.(*queue).tasks) != 0 || s.BytesZeroCopy != 68<<10 || s.Commands != 2 {
+		t.Errorf("%d tasks; %+v", len(b.queue.(*queue).tasks), s.Counters)
+	}
+}
+
+func TestExpressWriteMeetsAFenceRaisedOnItsWay(t *testing.T) {
+	b := newBed(t, "rdma").open()
+	req := write(0)
+	b.submit(req)
+	// Another worker's loss, of which this one hears only with the response in hand.
+	b.run(func() {
+		b.process.sleep(100 * time.Millisecond)
+		b.host.addFences([]fence{{length: 512, until: b.now + time.Minute}}, func(fence) bool { return false })
+	})
+	if b.work(59*time.Second, req) || !b.work(2*time.Second, req) || b.commands["port0"] != 2 {
+		t.Errorf("the write ended at %v, after %d commands", b.ended[req], b.commands["port0"])
+	}
+}
+
+func TestRefusalsKeepIdentifiersInTurn(t *testing.T) {
+	b := newBed(t, "rdma").open()
+	b.links[0].refusesWhole = func() bool { return true }
+	l := b.host.view.Load().usable[0].lanes[0]
+	next := l.free.At(0)
+	b.submit(write(0))
+	if b.wait(time.Second); l.free.At(l.free.Len()-1) != next || b.commands["port0"] != 1 {
+		t.Errorf("command %d was skipped", next.id)
+	}
+}
