@@ -36,14 +36,15 @@ type controller struct {
 	unflushed atomic.Bool
 
 	// The rest is guarded by Host.mu.
-	ana     spec.ANAState
-	size    uint64
-	doubted bool    // the namespace or the ANA state must be read again before more I/O
-	absent  error   // why the namespace cannot be used
-	since   instant // when it became absent
-	lost    error   // set once; workers must let go of their lanes
-	orphans []fence // the writes that they left open
-	closed  bool    // the NIC is shut out and the fences are up
+	ana        spec.ANAState
+	size       uint64
+	doubted    bool    // the namespace or the ANA state must be read again before more I/O
+	absent     error   // why the namespace cannot be used
+	since      instant // when it became absent
+	lost       error   // set once; workers must let go of their lanes
+	orphans    []fence // the writes that they left open
+	unanswered bool    // it was lost with commands outstanding
+	closed     bool    // the NIC is shut out and the fences are up
 }
 
 // newController reads what a session's controller offers for a namespace.

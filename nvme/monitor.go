@@ -23,10 +23,7 @@ const (
 func (p *path) monitor(s *session, c *controller) error {
 	h := p.host
 	s.interrupted = func() error {
-		h.mu.Lock()
-		lost := c.lost
-		h.mu.Unlock()
-		if lost != nil {
+		if lost := h.lossOf(c); lost != nil {
 			return lost
 		}
 		return p.leaving()

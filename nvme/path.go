@@ -84,7 +84,7 @@ func (p *path) liveOnce() time.Duration {
 	start := h.sys.Now()
 	err = p.monitor(s, c)
 	if errors.Is(err, errLeaving) && h.hasQueues() {
-		s.interrupted = func() error { return nil }
+		s.interrupted = func() error { return h.lossOf(c) }
 		_ = s.pause(drainTime)
 	}
 	lived := h.sys.Now() - start
@@ -143,7 +143,8 @@ func (p *path) tearDown(s *session, c *controller, cause error) {
 	if err := c.closeLanes(); err != nil {
 		p.log.Error("the adapter failed to close a queue; unless it was removed, reset it, since it may still reach guest memory", zap.Error(err))
 	}
-	if errors.Is(cause, errLeaving) {
+	// Requests that wait for this teardown must not wait for a silent target too.
+	if errors.Is(cause, errLeaving) && !c.unanswered {
 		s.shutDown()
 	}
 	s.close()

@@ -142,6 +142,12 @@ func (h *Host) loseLocked(c *controller, cause error) {
 	p.sleeper.Wake()
 }
 
+func (h *Host) lossOf(c *controller) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return c.lost
+}
+
 // attached tells whether a worker still holds one of the controller's queues.
 func (h *Host) attached(c *controller) bool {
 	h.mu.Lock()

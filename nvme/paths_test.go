@@ -157,6 +157,22 @@ func TestRemovingAPathDrainsIt(t *testing.T) {
 	}
 }
 
+func TestCancelDoesNotWaitForASilentPathThatIsBeingRemoved(t *testing.T) {
+	for _, after := range []time.Duration{time.Millisecond, drainTime - cancelTime/2} {
+		b, req := newBed(t, "rdma", "tcp").open(), write(0)
+		b.links[0].silent = true
+		b.submit(req)
+		if err := b.host.RemovePath("rdma", "port0"); err != nil {
+			t.Fatal(err)
+		}
+		b.wait(after)
+		b.run(func() { b.queue.Cancel(func(*block.Request) bool { return true }) })
+		if !b.work(cancelTime+100*time.Millisecond, req) {
+			t.Errorf("a request that was canceled %v after the removal is still open", after)
+		}
+	}
+}
+
 func TestCancelSparesAHealthyController(t *testing.T) {
 	for _, hanging := range []bool{false, true} {
 		b, req := newBed(t, "rdma").open(), write(0)

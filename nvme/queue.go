@@ -242,6 +242,7 @@ func (q *queue) abandon(l *lane) {
 	if t := q.current; t != nil && t.lane == l {
 		q.abort(t, errLost)
 	}
+	c.unanswered = c.unanswered || l.outstanding() > 0
 	listed := map[*task]bool{}
 	for i := range l.commands {
 		cmd := &l.commands[i]
