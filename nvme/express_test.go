@@ -1,6 +1,8 @@
 package nvme
 
 import (
+	"errors"
+	"io"
 	"testing"
 	"time"
 
@@ -38,5 +40,24 @@ func TestRefusalsKeepIdentifiersInTurn(t *testing.T) {
 	b.submit(write(0))
 	if b.wait(time.Second); l.free.At(l.free.Len()-1) != next || b.commands["port0"] != 1 {
 		t.Errorf("command %d was skipped", next.id)
+	}
+}
+
+func TestExpressDoesNotOvertakeARequestThatWaits(t *testing.T) {
+	b := newBed(t, "rdma").open()
+	q := b.queue.(*queue)
+	q.waiting.Push(q.newTask(request(block.OpDiscard, 0, 512)))
+	if b.quickly(write(0)); len(q.tasks) != 2 {
+		t.Error("the write did not join the line")
+	}
+}
+
+func TestAnExpressCommandCanFailOnThisSide(t *testing.T) {
+	b, req := newBed(t, "rdma").open(), write(0)
+	b.submit(req)
+	b.run(func() { b.process.sleep(100 * time.Millisecond) })
+	b.links[0].conns[1].inbox[0].Err = io.ErrUnexpectedEOF
+	if !b.work(time.Second, req) || !errors.Is(req.Err, io.ErrUnexpectedEOF) {
+		t.Errorf("the write ended with %v", req.Err)
 	}
 }
