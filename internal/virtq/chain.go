@@ -229,20 +229,3 @@ func (c *Chain) indirectTable(mem *guestmem.Map, addr guestmem.GuestAddr, size u
 	}
 	return c.table, nil
 }
-
-// warm touches what Walk will read first of each chain. Those lines sit in the
-// cache of the guest's core: these loads wait for them all at once, where the
-// walks would wait for one after the other.
-func (r *Ring) warm(heads []uint16) {
-	var sink byte
-	for _, head := range heads {
-		sink += r.desc[int(head&r.mask)*descSize]
-	}
-	for _, head := range heads {
-		addr := guestmem.GuestAddr(le.Uint64(r.desc[int(head&r.mask)*descSize:]))
-		if region := r.mem.Guess(addr); region != nil {
-			sink += region.Bytes()[addr-region.Guest]
-		}
-	}
-	r.sink = sink
-}

@@ -74,6 +74,7 @@ type Ring struct {
 	pushed            []uint16 // heads in the used ring, beyond usedIdx
 	record            Record
 	sink              byte // keeps the loads that warm the cache alive
+	trail             trail
 
 	log     *guestmem.DirtyLog
 	logAddr guestmem.GuestAddr
@@ -150,10 +151,15 @@ func (r *Ring) Peek(buf []uint16) ([]uint16, error) {
 		return nil, fmt.Errorf("%w: available index jumped from %d to %d, size %d", ErrCorrupt, r.nextAvail, idx, r.layout.Size)
 	}
 	buf = buf[:min(n, len(buf))]
+	if len(buf) == 1 {
+		r.warmOne()
+	}
 	for i := range buf {
 		buf[i] = r.availEntry(r.nextAvail + uint16(i))
 	}
-	if len(buf) > 1 {
+	if len(buf) == 1 {
+		r.noteTrail(buf[0])
+	} else if len(buf) > 1 {
 		r.warm(buf)
 	}
 	return buf, nil
@@ -199,10 +205,13 @@ func (r *Ring) HandBack(heads []uint16) []uint16 {
 
 // Push adds a finished request to the used ring. The guest sees it at Publish.
 func (r *Ring) Push(head uint16, written uint32) {
-	at := ringHeader + usedElemSize*int((r.usedIdx+uint16(len(r.pushed)))&r.mask)
-	le.PutUint64(r.used[at:], uint64(head)|uint64(written)<<32)
+	le.PutUint64(r.used[r.nextUsedAt():], uint64(head)|uint64(written)<<32)
 	stored()
 	r.pushed = append(r.pushed, head)
+}
+
+func (r *Ring) nextUsedAt() int {
+	return ringHeader + usedElemSize*int((r.usedIdx+uint16(len(r.pushed)))&r.mask)
 }
 
 // Publish shows the guest what was pushed, and tells whether it wants an
