@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"math/bits"
 	"math/rand/v2"
-	"sync"
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
@@ -96,27 +95,6 @@ func (o Options) vm() frontend.Options {
 		Queues: o.Queues, QueueSize: max(128, 1<<bits.Len(uint(max(o.Depth, o.segments()+2)-1))),
 		MaxSegments: o.segments(), Timeout: o.Timeout,
 	}
-}
-
-// Run loads the backend at socket. If ctx ends first, the result is of the time
-// until then.
-func Run(ctx context.Context, socket string, o Options) (Result, error) {
-	vm, threads, err := attach(ctx, socket, o)
-	if err != nil {
-		return Result{}, err
-	}
-	defer vm.Close()
-	if o.Warmup > 0 {
-		if err := runAll(ctx, threads, o.Warmup); err != nil {
-			return Result{}, err
-		}
-	}
-	backend := vm.Conn().PeerPID()
-	before, start := CPUTime(backend), time.Now()
-	if err := runAll(ctx, threads, o.Duration); err != nil {
-		return Result{}, err
-	}
-	return summarize(o, threads, time.Since(start), CPUTime(backend)-before), vm.Stop()
 }
 
 // attach connects as the VM that the options call for, with its requests prepared.
@@ -244,20 +222,4 @@ func (o Options) cut(b frontend.Buffer) (buffers []frontend.Buffer) {
 		buffers = append(buffers, b.Slice(2*at, min(pageSize, int(o.BlockSize)-at)))
 	}
 	return buffers
-}
-
-func runAll(ctx context.Context, threads []*thread, duration time.Duration) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	errs := make([]error, len(threads))
-	var running sync.WaitGroup
-	for i, t := range threads {
-		running.Go(func() {
-			if errs[i] = t.run(ctx, duration); errs[i] != nil {
-				cancel()
-			}
-		})
-	}
-	running.Wait()
-	return cmp.Or(errs...)
 }

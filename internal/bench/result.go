@@ -46,22 +46,38 @@ type Latency struct {
 
 func micros(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
 
-func summarize(o Options, threads []*thread, elapsed, backendCPU time.Duration) Result {
-	r := Result{Pattern: "random", BlockSize: o.BlockSize, WritePercent: o.WritePercent, Depth: o.Depth, Queues: o.Queues, Seconds: elapsed.Seconds()}
+// tally adds up measurements.
+type tally struct {
+	latency             histogram
+	failures            uint64
+	elapsed, backendCPU time.Duration
+	busy                time.Duration // of the busiest thread
+}
+
+func (sum *tally) add(threads []*thread, elapsed, backendCPU time.Duration) {
+	idle := elapsed
+	for _, t := range threads {
+		sum.latency.merge(&t.latency)
+		sum.failures += t.failures
+		idle = min(idle, t.idle)
+	}
+	sum.elapsed += elapsed
+	sum.busy += elapsed - idle
+	sum.backendCPU += max(backendCPU, 0)
+}
+
+func (sum *tally) summarize(o Options) Result {
+	r := Result{Pattern: "random", BlockSize: o.BlockSize, WritePercent: o.WritePercent, Depth: o.Depth, Queues: o.Queues, Seconds: sum.elapsed.Seconds()}
 	if o.Sequential {
 		r.Pattern = "sequential"
 	}
-	var h histogram
-	for _, t := range threads {
-		h.merge(&t.latency)
-		r.Errors += t.failures
-		r.GeneratorBusy = max(r.GeneratorBusy, 1-t.idle.Seconds()/r.Seconds)
-	}
+	h := &sum.latency
+	r.Errors, r.GeneratorBusy = sum.failures, sum.busy.Seconds()/r.Seconds
 	r.Requests = h.count + r.Errors
 	r.IOPS = float64(h.count) / r.Seconds
 	r.BytesPerSecond = r.IOPS * float64(o.BlockSize)
-	r.BackendCores = max(backendCPU, 0).Seconds() / r.Seconds
-	r.BackendPerRequest = micros(max(backendCPU, 0)) / float64(max(r.Requests, 1))
+	r.BackendCores = sum.backendCPU.Seconds() / r.Seconds
+	r.BackendPerRequest = micros(sum.backendCPU) / float64(max(r.Requests, 1))
 	r.Latency = Latency{
 		Min: micros(h.least), Mean: h.sum / float64(max(h.count, 1)) / float64(time.Microsecond), Max: micros(h.most),
 		P50: micros(h.quantile(0.5)), P90: micros(h.quantile(0.9)), P99: micros(h.quantile(0.99)), P999: micros(h.quantile(0.999)),

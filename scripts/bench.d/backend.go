@@ -36,7 +36,7 @@ type backend struct {
 	argv    []string
 	prepare func() error
 	sidecar bool
-	spins   bool // it would take a core from the others, so it is stopped between its runs
+	spins   bool // it would take a core from the others, so it is stopped between its turns
 
 	process *os.Process
 }
@@ -71,6 +71,7 @@ func (s *session) daemon(blockdev string) *backend {
 
 func (s *session) bareLoop() *backend {
 	b := s.newBackend(bare)
+	b.spins = true
 	b.argv = []string{s.program("bench-runner"), "--bare-loop", b.socket}
 	return b
 }
@@ -172,7 +173,6 @@ func (b *backend) gone() bool {
 
 func (b *backend) rest() {
 	if b.spins {
-		time.Sleep(50 * time.Millisecond) // to see its front end leave
 		_ = b.process.Signal(syscall.SIGSTOP)
 	}
 }

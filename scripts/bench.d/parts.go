@@ -34,10 +34,10 @@ const (
 func (s *session) load(depth int, changes ...func(*bench.Options)) bench.Options {
 	o := bench.Options{
 		Depth: depth, Queues: 1, Threads: 1, Regions: 1, BlockSize: 4 * units.KiB,
-		Warmup: 150 * time.Millisecond, Duration: 500 * time.Millisecond, Timeout: patience,
+		Warmup: 8 * time.Millisecond, Duration: 640 * time.Millisecond, Timeout: patience,
 	}
 	if s.inLab {
-		o.Warmup, o.Duration, o.Memory = 300*time.Millisecond, time.Second, 16*units.MiB
+		o.Warmup, o.Duration, o.Memory = 50*time.Millisecond, 2*time.Second, 16*units.MiB
 	}
 	for _, change := range changes {
 		change(&o)
@@ -49,9 +49,9 @@ func writes(o *bench.Options)    { o.WritePercent = 100 }
 func large(o *bench.Options)     { o.BlockSize = 128 * units.KiB }
 func scattered(o *bench.Options) { o.Scatter = true }
 func polling(o *bench.Options)   { o.Poll = true }
-func paced(o *bench.Options)     { o.Rate, o.Duration = 1000, time.Second }
-func long(o *bench.Options)      { o.Duration = time.Second }
-func brief(o *bench.Options)     { o.Duration = 300 * time.Millisecond }
+func paced(o *bench.Options)     { o.Rate, o.Warmup, o.Duration = 1000, 50*time.Millisecond, time.Second }
+func oneTurn(o *bench.Options)   { o.Warmup, o.Duration = 250*time.Millisecond, time.Second }
+func brief(o *bench.Options)     { o.Duration /= 2 }
 
 // each runs steps until one fails.
 func each[T any](items []T, step func(T) error) error {
@@ -90,7 +90,7 @@ func (s *session) native() error {
 	if err := s.row(pacedRow, underLoad, s.load(1, paced), first, second, peer, poller); err != nil {
 		return err
 	}
-	return s.row(idleRow, whenIdle, s.load(32, long), first, peer, poller)
+	return s.row(idleRow, whenIdle, s.load(32, oneTurn), first, peer, poller)
 }
 
 const (
@@ -101,7 +101,7 @@ const (
 	burstSize = 1024
 	stepped   = 64 // two of a worker's batches
 	// awake keeps a worker from sleeping between bursts, which would add a wake-up to each.
-	awake = "--poll=5ms"
+	awake = "--poll=1ms"
 )
 
 // cost compares the null disk with the model: see package instant.
@@ -120,16 +120,15 @@ func (s *session) cost() error {
 	// A count hardly varies, and takes seconds.
 	defer func(runs int) { s.runs = runs }(s.runs)
 	s.runs = 1
-	return s.give([]work{{"reads", stepByStep, s.load(stepped)}, {"writes", stepByStep, s.load(stepped, writes)}}, backends...)
+	return s.give([]work{{"reads", stepByStep, s.load(stepped, oneTurn)}, {"writes", stepByStep, s.load(stepped, oneTurn, writes)}}, backends...)
 }
 
 // growth keeps the number of requests in a burst the same.
 func (s *session) growth() error {
-	b := s.sidecar(ours, s.program(product), nullDisk, awake)
-	shaped := func(name string, queues, regions int, memory uint64) trial {
+	shaped := func(name string, queues, regions int, memory uint64) *trial {
 		load := s.load(burstSize/queues, brief)
 		load.Queues, load.Regions, load.Memory = queues, regions, memory*units.GiB
-		return trial{name, b, load}
+		return &trial{name: name, backend: s.sidecar(ours, s.program(product), nullDisk, awake), load: load}
 	}
 	return s.compare("reads", inBursts,
 		shaped("1 queue, 1 region, 1 GiB", 1, 1, 1), shaped("the same again", 1, 1, 1),
@@ -236,5 +235,5 @@ func (s *session) modes() error {
 	if err := cmp.Or(err, add("implicit-odp", "window"), add("direct", "window", "--assume-no-discard")); err != nil {
 		return err
 	}
-	return s.row("reads, depth 32", underLoad, s.load(32), backends...)
+	return s.row("reads, depth 32", underLoad, s.load(32, brief), backends...)
 }

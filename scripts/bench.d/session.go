@@ -3,18 +3,14 @@ package main
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"regexp"
 	"runtime"
-	"slices"
 	"strings"
 	"time"
-
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/bench"
 )
 
 // sample is one run of one backend, as the results file has it.
@@ -38,16 +34,6 @@ type session struct {
 	tools   string // where the lab's QEMU programs are
 	started []*backend
 }
-
-// trial is one side of a comparison.
-type trial struct {
-	name    string
-	backend *backend
-	load    bench.Options
-}
-
-// method takes one sample.
-type method func(s *session, b *backend, load bench.Options) (values, error)
 
 func measure(ctx context.Context, o options, out io.Writer) (err error) {
 	s := &session{options: o, ctx: ctx, results: json.NewEncoder(out)}
@@ -102,58 +88,6 @@ func (s *session) program(name string) string {
 		return name
 	}
 	return filepath.Join(s.checkout, "bin", name)
-}
-
-// row gives the same load to each backend.
-func (s *session) row(name string, how method, load bench.Options, backends ...*backend) error {
-	var trials []trial
-	for _, b := range backends {
-		if b != nil {
-			trials = append(trials, trial{b.name, b, load})
-		}
-	}
-	return s.compare(name, how, trials...)
-}
-
-// compare runs the trials in rounds. Their order rotates, and every other round
-// is backwards, so that none always follows the same other.
-func (s *session) compare(row string, how method, trials ...trial) error {
-	trials = slices.DeleteFunc(trials, func(t trial) bool { return !s.backends.MatchString(t.name) })
-	if !s.rows.MatchString(row) || len(trials) == 0 {
-		return nil
-	}
-	say("%s: %s", s.part, row)
-	for round := range s.runs {
-		order := slices.Concat(trials[round%len(trials):], trials[:round%len(trials)])
-		if round%2 == 1 && len(order) > 2 {
-			slices.Reverse(order)
-		}
-		for _, t := range order {
-			v, err := s.try(how, t)
-			if err != nil {
-				return fmt.Errorf("%s, on %s: %w\n%s", row, t.name, err, t.backend.logTail())
-			}
-			if err := s.results.Encode(sample{Part: s.part, Row: row, Backend: t.name, Values: v}); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func (s *session) try(how method, t trial) (values, error) {
-	if s.duration != 0 {
-		t.load.Duration = s.duration
-	}
-	if err := s.wake(t.backend); err != nil {
-		return nil, err
-	}
-	defer t.backend.rest()
-	v, err := how(s, t.backend, t.load)
-	if s.ctx.Err() != nil {
-		return nil, errors.New("interrupted")
-	}
-	return v, err
 }
 
 // until waits for a condition, for as long as the slowest start could take.
