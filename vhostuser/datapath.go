@@ -13,7 +13,7 @@ import (
 const (
 	// fetchBatch is the most that one ring gives in one pass, so that it cannot
 	// starve another.
-	fetchBatch = 32
+	fetchBatch = virtq.MaxPeek
 	// passBatch keeps the slots of one pass in the cache, however many rings are busy.
 	passBatch = 64
 	pollBatch = 128

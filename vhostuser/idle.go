@@ -1,14 +1,12 @@
 package vhostuser
 
-import "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/poller"
-
 const (
 	// Armed rings are looked at once in sweepEvery passes. A busy worker so hears
 	// of them without a system call, and idle ones cost it next to nothing.
 	sweepEvery = 16
 	// coolAfter is the number of sweeps after which a ring with no request is armed.
 	coolAfter = 1024
-	// yieldEvery is the number of passes between two calls of yield.
+	// yieldEvery is the number of passes between two calls of thread.yield.
 	yieldEvery = 256
 	// idleAfter is the number of naps with no news after which a worker sleeps in
 	// a way that costs more to wake from, and nothing while it lasts.
@@ -57,7 +55,7 @@ func (w *worker) armRings() (armed bool) {
 
 // sleep waits for a kick, the device or the session.
 func (w *worker) sleep() {
-	w.yield()
+	w.thread.yield()
 	if !w.armRings() {
 		return
 	}
@@ -80,13 +78,6 @@ func (w *worker) sleep() {
 				w.checkShared(r)
 			}
 		}
-	}
-}
-
-// yield keeps the runtime from preempting a busy worker.
-func (w *worker) yield() {
-	if !w.locked {
-		poller.Yield()
 	}
 }
 

@@ -3,14 +3,12 @@ package vhostuser
 import (
 	"errors"
 	"fmt"
-	"runtime"
 	"runtime/debug"
 	"slices"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
@@ -47,8 +45,8 @@ type worker struct {
 	current *ring   // the one to blame for a memory fault
 	passes  uint
 	pacer   pacer
-	naps    int  // left
-	locked  bool // to its thread
+	naps    int // left
+	thread  thread
 
 	slots   []*slot // by tag
 	free    []*slot // the last one freed is the next one used: it is in the cache
@@ -90,15 +88,7 @@ func (s *session) startWorker(index int) (*worker, error) {
 
 func (w *worker) run(cpus []int) {
 	if len(cpus) > 0 {
-		// For good: the thread ends with us, and its affinity with it. Other workers
-		// do without, as it makes each preemption a round trip to another thread.
-		runtime.LockOSThread()
-		w.locked = true
-		var set unix.CPUSet
-		for _, cpu := range cpus {
-			set.Set(cpu)
-		}
-		if err := unix.SchedSetaffinity(0, &set); err != nil {
+		if err := w.thread.confine(cpus); err != nil {
 			w.log.Warn("cannot confine a worker to its CPUs", zap.Ints("cpus", cpus), zap.Error(err))
 		}
 	}
@@ -120,22 +110,9 @@ func (w *worker) run(cpus []int) {
 			w.sleep()
 		}
 		if w.passes%yieldEvery == 0 {
-			w.yield()
+			w.thread.yield()
 		}
 	}
-}
-
-func checkCPUs(cpus []int) error {
-	var allowed unix.CPUSet
-	if len(cpus) == 0 || unix.SchedGetaffinity(0, &allowed) != nil {
-		return nil
-	}
-	for _, cpu := range cpus {
-		if cpu < 0 || !allowed.IsSet(cpu) {
-			return fmt.Errorf("this process may not run on CPU %d: choose from those that `taskset -cp $$` lists", cpu)
-		}
-	}
-	return nil
 }
 
 // do runs f on the worker, between two batches, and waits for it.

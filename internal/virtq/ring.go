@@ -143,6 +143,9 @@ func (r *Ring) Base() uint16 { return r.nextAvail }
 // Ready tells whether the guest has posted a request that is not yet taken.
 func (r *Ring) Ready() bool { return r.availIdx.load() != r.nextAvail }
 
+// MaxPeek is the most requests that one Peek returns.
+const MaxPeek = 64
+
 // Peek copies the heads of the next requests into buf, without taking them.
 func (r *Ring) Peek(buf []uint16) ([]uint16, error) {
 	idx := r.availIdx.load()
@@ -150,7 +153,7 @@ func (r *Ring) Peek(buf []uint16) ([]uint16, error) {
 	if n > int(r.layout.Size) {
 		return nil, fmt.Errorf("%w: available index jumped from %d to %d, size %d", ErrCorrupt, r.nextAvail, idx, r.layout.Size)
 	}
-	buf = buf[:min(n, len(buf))]
+	buf = buf[:min(n, len(buf), MaxPeek)]
 	if len(buf) == 1 {
 		r.warmOne()
 	}

@@ -16,9 +16,9 @@ func (r *Ring) warm(heads []uint16) {
 	for _, head := range heads {
 		sink += r.descOf(head)[0]
 	}
-	var tables [32]*[descSize]byte
+	var tables [MaxPeek]*[descSize]byte
 	n := 0
-	for _, head := range heads[:min(len(heads), len(tables))] {
+	for _, head := range heads {
 		desc := r.descOf(head)
 		if target := r.follow(desc); len(target) >= descSize {
 			if sink += target[0]; desc[descFlagsAt]&descIndirect != 0 {

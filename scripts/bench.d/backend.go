@@ -51,6 +51,7 @@ func (s *session) sidecar(name, program, url string, flags ...string) *backend {
 	b := s.newBackend(name)
 	b.ready, b.sidecar = b.socket+".ctl", true
 	b.argv = slices.Concat([]string{program, "--socket-path", b.socket, "--target", url}, flags, s.sidecarFlags)
+	b.spins = regexp.MustCompile(`(?i)--poll[ =]\s*always`).MatchString(strings.Join(b.argv, " "))
 	return b
 }
 

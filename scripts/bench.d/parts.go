@@ -99,7 +99,7 @@ const (
 
 	nullName  = "null disk"
 	burstSize = 1024
-	stepped   = 64 // two of a worker's batches
+	stepped   = 128 // two of a worker's batches
 	// awake keeps a worker from sleeping between bursts, which would add a wake-up to each.
 	awake = "--poll=1ms"
 )
