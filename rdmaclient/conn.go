@@ -53,7 +53,7 @@ type conn struct {
 	promised                           int                 // room kept for revoking windows
 	sends                              []verbs.Work
 	receives                           []verbs.Receive
-	polled                             [64]verbs.Completion
+	polled                             [128]verbs.Completion
 	ready                              fifo.Queue[*slot]
 	broken                             bool // completions can no longer be believed
 

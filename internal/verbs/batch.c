@@ -29,9 +29,11 @@ static int post_receives(struct ibv_qp *qp, struct vbr_receive *in, int n)
 
 static void translate(struct ibv_send_wr *wr, struct vbr_work *in)
 {
-	// In halves, since GCC clears anything larger with a slow "rep stos".
+	// In halves, since GCC clears anything larger with a slow "rep stos". All that
+	// counts in a send lies in the first, which is one cache line.
 	memset(wr, 0, sizeof(*wr) / 2);
-	memset((char *)wr + sizeof(*wr) / 2, 0, sizeof(*wr) / 2);
+	if (in->op != IBV_WR_SEND)
+		memset((char *)wr + sizeof(*wr) / 2, 0, sizeof(*wr) / 2);
 	wr->wr_id = in->id;
 	wr->sg_list = in->parts;
 	wr->num_sge = in->count;
@@ -60,7 +62,7 @@ static void translate(struct ibv_send_wr *wr, struct vbr_work *in)
 
 static int post_sends(struct ibv_qp *qp, struct vbr_work *in, int n)
 {
-	struct ibv_send_wr wr[BATCH], *bad;
+	struct ibv_send_wr wr[BATCH] __attribute__((aligned(64))), *bad;
 
 	for (int i = 0; i < n; i++) {
 		translate(&wr[i], &in[i]);
