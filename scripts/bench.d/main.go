@@ -67,7 +67,7 @@ func parse(args []string) (o options, err error) {
 	fs.StringVar(&o.against, "against", "", "")
 	fs.StringVar(&o.spdk, "spdk", os.Getenv("SPDK_DIR"), "")
 	fs.StringVar(&o.bare, "bare-loop", "", "")
-	fs.IntVar(&o.runs, "runs", 5, "")
+	fs.IntVar(&o.runs, "runs", 7, "")
 	fs.Var((*units.Duration)(&o.duration), "duration", "")
 	fs.BoolVar(&o.report, "report", false, "")
 	fs.BoolVar(&o.inLab, "in-lab", false, "")
