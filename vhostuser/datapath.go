@@ -67,6 +67,9 @@ func (w *worker) fetch() {
 		w.current = r
 		w.turn++
 		if r.halted == 0 && (len(r.again) > 0 || r.vq.Ready()) {
+			if next := w.hot[w.turn%len(w.hot)]; next != r && next.halted == 0 {
+				next.vq.WarmAvail()
+			}
 			if err := w.fetchFrom(r); err != nil {
 				w.breakRing(r, err)
 			}
@@ -244,6 +247,11 @@ func (w *worker) complete(r *ring, s *slot) {
 
 // publish shows this pass's results to Stats and then to the guest.
 func (w *worker) publish() {
+	if len(w.touched) > 1 {
+		for _, r := range w.touched {
+			r.vq.WarmUsed()
+		}
+	}
 	w.counters.add(&w.tally)
 	if open := uint64(w.open()); open != w.counters.inFlight.Load() {
 		w.counters.inFlight.Store(open)

@@ -50,6 +50,21 @@ func (r *Ring) follow(desc *[descSize]byte) []byte {
 	return nil
 }
 
+// WarmAvail starts to load what Peek reads first.
+func (r *Ring) WarmAvail() {
+	prefetch.Read(prefetch.At(&r.avail[0]))
+	prefetch.Read(prefetch.At(&r.avail[ringHeader+2*int(r.nextAvail&r.mask)]))
+}
+
+// WarmUsed starts to load what Publish needs, if anything was pushed.
+func (r *Ring) WarmUsed() {
+	if len(r.pushed) == 0 {
+		return
+	}
+	prefetch.Write(prefetch.At(&r.used[0]))
+	prefetch.Read(prefetch.At(&r.avail[len(r.avail)-1]))
+}
+
 // trail is the lines of the last request that came alone. A driver with one request
 // at a time puts the next in the same places, since its allocators hand out what was
 // freed last. The first buffer is fetched for writing, as drivers keep the status
