@@ -31,7 +31,11 @@ compile_fio() {
 			'Cflags: -I../blkio' 'Libs: -L../blkio -lblkio -Wl,--allow-shlib-undefined' >../blkio/blkio.pc
 		export PKG_CONFIG_PATH=$1/blkio
 	fi
-	# Whatever else this host has, the program must also run in the lab.
+	# Whatever else this host has, the program must also run in the lab. No option
+	# turns libaio off, and its file has another name in each Debian release.
+	mkdir ../without
+	echo '#error' >../without/libaio.h
+	export CPATH=$1/without
 	./configure --disable-native --disable-{numa,rdma,rados,rbd,http,gfapi,pmem,libnfs,libzbc,tcmalloc,lex,xnvme,isal,dfs} &&
 		grep -q CONFIG_LIBBLKIO config-host.h && make -j "$(nproc)" fio
 }
