@@ -22,7 +22,9 @@ func (a axis) share(v float64) float64 { return (math.Log10(v) - a.low) / (a.hig
 
 // plot draws median latency against throughput on the native null disk, as SVG.
 func plot(all samples) []byte {
-	depths := all.part("native").where(func(s sample) bool { return regexp.MustCompile(`^depth \d+$`).MatchString(s.Row) })
+	depths := all.part("native").where(func(s sample) bool {
+		return s.Backend != bare && regexp.MustCompile(`^depth \d+$`).MatchString(s.Row)
+	})
 	x := axis{math.Inf(1), math.Inf(-1)}
 	y := x
 	for _, s := range depths {
