@@ -1,9 +1,6 @@
 package nvme
 
-import (
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
-)
+import "github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 
 // The express way is for the usual request in quiet times: one segment, which one
 // command moves in place, with no fence standing and nobody waiting for credit. Such
@@ -12,7 +9,7 @@ import (
 
 // express sends the requests that can go that way, and returns the others.
 func (q *queue) express(reqs []*block.Request) []*block.Request {
-	if q.current != nil || q.waiting.Len() > 0 || len(q.usable) == 0 || q.now < q.view.fencesEnd {
+	if q.current != nil || q.waiting.Len() > 0 || len(q.usable) == 0 || q.usable[0].batcher == nil || q.now < q.view.fencesEnd {
 		return reqs
 	}
 	best, size := q.usable[:q.view.best], q.view.size
@@ -28,16 +25,12 @@ func (q *queue) express(reqs []*block.Request) []*block.Request {
 			q.others = append(q.others, req)
 			continue
 		}
-		cmd, opcode, control := l.free.At(len(l.batch)), uint8(spec.IORead), uint32(0)
+		cmd := l.free.At(len(l.batch))
 		cmd.Transfer, cmd.ToTarget, cmd.Length = Direct, req.Op == block.OpWrite, int(req.Length)
-		if cmd.ToTarget {
-			if opcode = spec.IOWrite; q.durable(req, l) {
-				control = spec.ForceUnitAccess
-			}
-			if l.planner.fitsCapsule(cmd.Length) {
-				cmd.Transfer = Capsule
-			}
+		if cmd.ToTarget && l.planner.fitsCapsule(cmd.Length) {
+			cmd.Transfer = Capsule
 		}
+		opcode, control := q.transferCodes(req, l)
 		l.reset(cmd, opcode)
 		cmd.entry().SetRange(l.blocks(req.Offset), uint32(l.blocks(req.Length)), control)
 		cmd.express, cmd.deadline = req, deadline

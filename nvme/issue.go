@@ -118,17 +118,23 @@ func (q *queue) durable(req *block.Request, l *lane) bool {
 	return l.controller.identity.VolatileCache && (!q.host.Writeback || req.Flags&block.Durable != 0)
 }
 
+// transferCodes is the opcode and the control bits of a read or write.
+func (q *queue) transferCodes(req *block.Request, l *lane) (opcode uint8, control uint32) {
+	switch {
+	case req.Op == block.OpRead:
+		return spec.IORead, 0
+	case q.durable(req, l):
+		return spec.IOWrite, spec.ForceUnitAccess
+	}
+	return spec.IOWrite, 0
+}
+
 func (q *queue) advanceTransfer(t *task, write bool) bool {
 	l := t.lane
 	if !t.holding && !q.resolve(t, write) {
 		return false
 	}
-	opcode, control := uint8(spec.IORead), uint32(0)
-	if write {
-		if opcode = spec.IOWrite; q.durable(t.req, l) {
-			control = spec.ForceUnitAccess
-		}
-	}
+	opcode, control := q.transferCodes(t.req, l)
 	for t.cursor.left > 0 {
 		cmd := l.prepare(opcode)
 		if cmd == nil {

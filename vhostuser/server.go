@@ -76,6 +76,7 @@ type Options struct {
 type Server struct {
 	dev     block.Device
 	options Options
+	pacer   pacer // as each worker starts with it
 	log     *zap.Logger
 
 	connections atomic.Uint64
@@ -105,7 +106,7 @@ func NewServer(dev block.Device, o Options) (*Server, error) {
 	log := cmp.Or(o.Logger, zap.NewNop()).WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		return zapcore.NewSamplerWithOptions(core, 10*time.Second, 5, 0)
 	}))
-	return &Server{dev: dev, options: o, log: log, view: Stats{State: StateWaiting}}, nil
+	return &Server{dev: dev, options: o, pacer: newPacer(o.Poll, sleepCost), log: log, view: Stats{State: StateWaiting}}, nil
 }
 
 // Serve serves the front ends that connect to a Unix socket, one after the other.

@@ -75,7 +75,7 @@ func (s *session) startWorker(index int) (*worker, error) {
 		queue: queue, poller: p, log: s.log, counters: s.server.countersOf(index),
 		answered: make(chan struct{}, 1), drained: make(chan struct{}, 1), unjam: s.unjam,
 		disk: s.disk(), dirty: s.activeLog(), inFlux: s.inFlux != nil,
-		byKick: map[eventFD]*ring{}, pacer: newPacer(o.Poll, sleepCost),
+		byKick: map[eventFD]*ring{}, pacer: s.server.pacer,
 	}
 	cpus := o.CPUs
 	if len(cpus) == o.Workers {

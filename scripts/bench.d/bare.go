@@ -120,7 +120,7 @@ func (b *bareLoop) halt() {
 
 func word(b []byte) *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&b[0])) }
 
-// spin publishes as often as a worker does, so that both sides work at once.
+// spin publishes in batches, so that both sides work at once.
 func (b *bareLoop) spin() {
 	const batch, yieldEvery, descBytes = 32, 4096, 16
 	availHead, usedHead, usedEvent := word(b.avail), word(b.used), word(b.avail[4+2*int(b.size):])

@@ -34,11 +34,15 @@ func underLoad(s *session, b *backend, load bench.Options) (gauge, error) {
 	if err != nil {
 		return gauge{}, err
 	}
+	measured := false // more than a warm-up
 	return s.countCopies(b, gauge{
-		turn: func(warmup, duration time.Duration) error { return l.Measure(s.ctx, warmup, duration) },
+		turn: func(warmup, duration time.Duration) error {
+			measured = duration > 0
+			return l.Measure(s.ctx, warmup, duration)
+		},
 		take: func() (values, error) {
 			r := l.Take()
-			if r.Errors > 0 {
+			if r.Errors > 0 || measured && r.Requests == 0 {
 				return nil, fmt.Errorf("%d of %d requests failed", r.Errors, r.Requests)
 			}
 			return values{
