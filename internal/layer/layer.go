@@ -18,6 +18,7 @@ var _ interface {
 	block.Starter
 	block.Resizer
 	block.Fencer
+	block.Exclusive
 } = Device{}
 
 // AddMemory implements [block.MemoryUser].
@@ -79,4 +80,24 @@ func (d Device) Settle(ctx context.Context) error {
 		return below.Settle(ctx)
 	}
 	return nil
+}
+
+// Attach implements [block.Exclusive].
+func (d Device) Attach(c block.Client) {
+	if below, ok := d.Device.(block.Exclusive); ok {
+		below.Attach(c)
+	}
+}
+
+// Detach implements [block.Exclusive].
+func (d Device) Detach(restarting bool) {
+	if below, ok := d.Device.(block.Exclusive); ok {
+		below.Detach(restarting)
+	}
+}
+
+// Inherited implements [block.Exclusive].
+func (d Device) Inherited(ctx context.Context, run uint64) bool {
+	below, ok := d.Device.(block.Exclusive)
+	return ok && below.Inherited(ctx, run)
 }

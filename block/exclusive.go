@@ -1,0 +1,34 @@
+package block
+
+import "context"
+
+// Exclusive is a Device that lets one VM write at a time. It takes the right to
+// write at [Starter.Start], holds requests until it has it, and gives it up at
+// Stop. These methods tell it whose requests they are.
+type Exclusive interface {
+	// Attach is called once for each front end, before its first Start or Settle.
+	Attach(c Client)
+	// Detach ends an attachment. It is called with no request open, and before the
+	// last Stop if the rings were still running. If restarting is set, this process
+	// is exiting and the VM waits for the next one; otherwise the VM has gone.
+	Detach(restarting bool)
+	// Inherited waits until storage shows that the process named by run still has
+	// the sole right to write, and that no other VM is asking for it. It reports
+	// false if ctx ends first, or if storage cannot show that. It takes nothing,
+	// and may be called before Attach, on any goroutine.
+	Inherited(ctx context.Context, run uint64) bool
+}
+
+// Client describes the VM behind a front end.
+type Client struct {
+	// Resumed says that the VM was using the disk before this connection, so it
+	// may have cached what the disk held then.
+	Resumed bool
+	// Run is the [Fencer.Run] of the process that served it last; 0 if unknown.
+	Run uint64
+	// ReadOnly says that it is not allowed to write.
+	ReadOnly bool
+	// Gone tells whether the front end has hung up. It costs one system call, and
+	// any goroutine may call it at any time. It may be nil.
+	Gone func() bool
+}
