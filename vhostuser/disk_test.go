@@ -30,6 +30,10 @@ type fakeDisk struct {
 	regions  map[*guestmem.Region]bool
 	started  bool
 	events   []string // all but fresh requests
+
+	client   *block.Client // while one is attached
+	calls    []string      // that decide who may write
+	heritage chan uint64   // Inherited waits for it to name the run, if it is set
 }
 
 func newFakeDisk(t testing.TB) *fakeDisk {
@@ -106,7 +110,7 @@ func (d *fakeDisk) Recovered(run uint64)     { d.locked(func() { d.note("recover
 
 func (d *fakeDisk) Settle(ctx context.Context) error {
 	var fenced chan struct{}
-	d.locked(func() { fenced = d.fenced })
+	d.locked(func() { fenced = d.fenced; d.callAttached("settle") })
 	if fenced == nil {
 		return nil
 	}
@@ -123,6 +127,7 @@ func (d *fakeDisk) Start() (err error) {
 		if d.started {
 			d.t.Error("started twice")
 		}
+		d.callAttached("start")
 		err = d.startErr
 		d.started = err == nil
 	})
@@ -134,8 +139,47 @@ func (d *fakeDisk) Stop() {
 		if !d.started || len(d.open()) > 0 {
 			d.t.Errorf("stopped with %d requests open; started: %v", len(d.open()), d.started)
 		}
+		d.calls = append(d.calls, "stop")
 		d.started = false
 	})
+}
+
+func (d *fakeDisk) callAttached(name string) {
+	if d.calls = append(d.calls, name); d.client == nil {
+		d.t.Errorf("%s without an attachment", name)
+	}
+}
+
+func (d *fakeDisk) Attach(c block.Client) {
+	d.locked(func() {
+		if d.client != nil {
+			d.t.Error("attached twice")
+		}
+		d.client = &c
+		d.callAttached(fmt.Sprintf("attach resumed=%v run=%d", c.Resumed, c.Run))
+	})
+}
+
+func (d *fakeDisk) Detach(restarting bool) {
+	d.locked(func() {
+		if len(d.open()) > 0 {
+			d.t.Errorf("detached with %d requests open", len(d.open()))
+		}
+		d.callAttached(fmt.Sprint("detach restarting=", restarting))
+		d.client = nil
+	})
+}
+
+func (d *fakeDisk) Inherited(ctx context.Context, run uint64) bool {
+	if d.heritage == nil {
+		return false
+	}
+	select {
+	case owner := <-d.heritage:
+		return owner == run
+	case <-ctx.Done():
+		return false
+	}
 }
 
 func (d *fakeDisk) AddMemory(r *guestmem.Region) error {

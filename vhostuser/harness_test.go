@@ -78,8 +78,8 @@ func serveAt(t testing.TB, path string, dev block.Device, o Options) *backend {
 		if err := <-result; err != nil {
 			t.Error(err)
 		}
-		if d := b.disk; d != nil && (d.started || len(d.queues)+len(d.regions) > 0) {
-			t.Errorf("left behind: started %v, %d queues, %d regions", d.started, len(d.queues), len(d.regions))
+		if d := b.disk; d != nil && (d.started || d.client != nil || len(d.queues)+len(d.regions) > 0) {
+			t.Errorf("left behind: started %v, client %v, %d queues, %d regions", d.started, d.client, len(d.queues), len(d.regions))
 		}
 	})
 	t.Cleanup(b.end)
@@ -123,6 +123,15 @@ func (b *backend) waitState(state string) {
 func (b *backend) wantHistory(want ...string) {
 	b.t.Helper()
 	if got := b.disk.history(); !slices.Equal(got, want) {
+		b.t.Errorf("the disk saw %q, want %q", got, want)
+	}
+}
+
+// wantCalls checks and forgets the calls that decide who may write.
+func (b *backend) wantCalls(want ...string) {
+	b.t.Helper()
+	var got []string
+	if b.disk.locked(func() { got, b.disk.calls = b.disk.calls, nil }); !slices.Equal(got, want) {
 		b.t.Errorf("the disk saw %q, want %q", got, want)
 	}
 }

@@ -89,6 +89,7 @@ func (s *session) setInflightFD(m *message) error {
 	if err != nil {
 		return err
 	}
+	s.attachment.noteArea(&s.inflight)
 	if !s.greeted && len(s.mem.Regions()) == 0 && len(saved) > 0 && !s.server.options.NoMemorySlots {
 		if err := s.reclaimMemory(saved); err != nil {
 			// The list stays for a process with more rights.

@@ -81,6 +81,7 @@ func (s *session) startRing(v *vring) error {
 
 // runRing hands a ring to a worker, which first replays what was left open.
 func (s *session) runRing(v *vring, vq *virtq.Ring, open []uint16) (err error) {
+	s.attach()
 	if starter, ok := s.server.dev.(block.Starter); ok && s.running == 0 {
 		if err := starter.Start(); err != nil {
 			return err

@@ -71,8 +71,8 @@ type Options struct {
 }
 
 // Server serves one disk. It uses the device's optional interfaces:
-// [block.MemoryUser], [block.Starter], [block.Resizer] and [block.Fencer]. It raises
-// GOMAXPROCS to two more than the workers, if it is lower.
+// [block.MemoryUser], [block.Starter], [block.Resizer], [block.Fencer] and
+// [block.Exclusive]. It raises GOMAXPROCS to two more than the workers, if it is lower.
 type Server struct {
 	dev     block.Device
 	options Options

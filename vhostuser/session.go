@@ -43,6 +43,8 @@ type session struct {
 	refused  bool
 	problem  string
 
+	attachment attachment
+
 	mem       *guestmem.Map
 	inFlux    <-chan time.Time // while a removed region may yet come back
 	dirty     *guestmem.DirtyLog
@@ -99,6 +101,7 @@ func (s *session) serve(ctx context.Context) error {
 	exiting := err == nil
 	if exiting {
 		s.quiesce(s.server.options.StopTimeout)
+		s.releaseDevice(!hungUp(s.conn))
 	}
 	_ = s.conn.Close()
 	for m := range messages {
@@ -116,6 +119,7 @@ func (s *session) serve(ctx context.Context) error {
 	if !exiting {
 		s.quiesce(min(s.server.options.StopTimeout, leaveTimeout))
 		s.inflight.disown()
+		s.releaseDevice(false)
 	}
 	s.close()
 	if s.spoke && !exiting && err == nil {
@@ -238,17 +242,22 @@ func (s *session) quiesce(limit time.Duration) {
 	s.drain(time.Now().Add(limit), func(*slot) bool { return true })
 }
 
-// close releases everything, in the order of dependence. No request is open.
-func (s *session) close() {
+// releaseDevice ends the session's use of the device. No request is open.
+func (s *session) releaseDevice(restarting bool) {
 	for _, w := range s.workers {
 		if err := w.close(); err != nil {
 			s.log.Warn("cannot close a queue", zap.Error(err))
 		}
 	}
 	s.workers = nil
+	s.detach(restarting)
 	if s.running > 0 {
 		s.stopDevice()
 	}
+}
+
+// close releases what the front end has sent, after releaseDevice.
+func (s *session) close() {
 	s.releaseRegions(s.mem.Regions())
 	s.inflight.close()
 	if s.dirty != nil {

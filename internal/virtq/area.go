@@ -40,6 +40,7 @@ const (
 type Area struct {
 	mem             []byte
 	queues, entries int
+	resumed         bool
 }
 
 // AreaSize is the size of an area, which starts out as zeroes.
@@ -65,7 +66,7 @@ func OpenArea(mem []byte, disk string, queues, ringSize uint16) (*Area, error) {
 	blank := ours && version == 0 || bytes.Count(header, []byte{0}) == len(header)
 	hash := sha256.Sum256([]byte(disk))
 
-	a := &Area{mem: mem, queues: int(le.Uint32(header[atQueues:])), entries: int(le.Uint32(header[atEntries:]))}
+	a := &Area{mem: mem, queues: int(le.Uint32(header[atQueues:])), entries: int(le.Uint32(header[atEntries:])), resumed: !blank}
 	switch {
 	case blank:
 		a.queues, a.entries = int(queues), entriesFor(ringSize)
@@ -96,6 +97,9 @@ func OpenArea(mem []byte, disk string, queues, ringSize uint16) (*Area, error) {
 }
 
 var errForeign = errors.New("its inflight area was made by another kind of backend: serve it with that one, or restart the VM")
+
+// Resumed tells whether OpenArea found the area formatted already.
+func (a *Area) Resumed() bool { return a.resumed }
 
 // Queues is the number of records.
 func (a *Area) Queues() int { return a.queues }
