@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/pflag"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/settings"
 )
 
 const program = "vhost-blk-rdma"
@@ -84,6 +86,9 @@ func run(ctx context.Context, args []string) error {
 	}
 	fs := newFlagSet(cmd.name)
 	act := cmd.setup(fs)
+	if err := settings.CheckArguments(fs, args); err != nil {
+		return usageError{err}
+	}
 	switch err := fs.Parse(args); {
 	case errors.Is(err, pflag.ErrHelp):
 		printHelp(os.Stdout, cmd, fs)

@@ -22,6 +22,7 @@ type entry struct {
 	where      string // "FILE:LINE", or the variable's name
 	key, value string
 	bare       bool // the key stood alone
+	quoted     bool // the value stood in quotes
 }
 
 func readFile(path string) ([]entry, error) {
@@ -103,7 +104,7 @@ func parseLine(line string) (e entry, err error) {
 	default:
 		rest = " " + rest
 	}
-	e.value, err = parseValue(rest)
+	e.value, e.quoted, err = parseValue(rest)
 	return e, err
 }
 
@@ -112,7 +113,7 @@ func parseLine(line string) (e entry, err error) {
 var quotes = [][2]string{{`"`, `"`}, {`'`, `'`}, {"“", "”"}, {"‘", "’"}}
 
 // parseValue removes quotes and a comment. There are no escapes.
-func parseValue(text string) (string, error) {
+func parseValue(text string) (value string, quoted bool, err error) {
 	for _, q := range quotes {
 		inside, quoted := strings.CutPrefix(trim(text), q[0])
 		if !quoted {
@@ -120,12 +121,12 @@ func parseValue(text string) (string, error) {
 		}
 		value, after, closed := strings.Cut(inside, q[1])
 		if !closed {
-			return "", fmt.Errorf("the closing %s is missing", q[1])
+			return "", true, fmt.Errorf("the closing %s is missing", q[1])
 		}
 		if after = trim(after); after != "" && after[0] != '#' && after[0] != ';' {
-			return "", errors.New("text follows the closing quote; give one value to a line, and put one with quotes in it between the other kind")
+			return "", true, errors.New("text follows the closing quote; give one value to a line, and put one with quotes in it between the other kind")
 		}
-		return value, nil
+		return value, true, nil
 	}
 	afterBlank := false
 	for i, r := range text {
@@ -136,7 +137,7 @@ func parseValue(text string) (string, error) {
 		afterBlank = blank(r)
 	}
 	if text = trim(text); strings.HasSuffix(text, ` \`) {
-		return "", errors.New(`a line cannot be continued; remove the \ at its end`)
+		return "", false, errors.New(`a line cannot be continued; remove the \ at its end`)
 	}
-	return text, nil
+	return text, false, nil
 }

@@ -22,6 +22,12 @@ const (
 	FileFlag = "config"
 )
 
+// The words for the value of a switch.
+var (
+	yes = []string{"true", "yes", "y", "on", "1"}
+	no  = []string{"false", "no", "n", "off", "0"}
+)
+
 // Variable is the name of a flag in the environment.
 func Variable(flag string) string {
 	return Prefix + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
@@ -30,7 +36,11 @@ func Variable(flag string) string {
 // Load sets the flags that the command line left alone, from environ (as
 // os.Environ gives it) and then from the file that [FileFlag] names, if any.
 func Load(fs *pflag.FlagSet, environ []string) error {
-	if err := apply(fs, fromEnvironment(fs, environ), Variable); err != nil {
+	variables, err := fromEnvironment(fs, environ)
+	if err == nil {
+		err = apply(fs, variables, Variable)
+	}
+	if err != nil {
 		return err
 	}
 	file := fs.Lookup(FileFlag)
@@ -48,16 +58,22 @@ func Load(fs *pflag.FlagSet, environ []string) error {
 		if flagName(e.key) == FileFlag {
 			return fmt.Errorf("%s: one settings file cannot name another; copy its lines here", e.where)
 		}
+		if word, found := swallowed(fs, e); found && fs.Lookup(flagName(e.key)) != nil {
+			return fmt.Errorf("%s: %.64q would become part of the value of %s; give each setting its own line, or put the value in quotes", e.where, word, flagName(e.key))
+		}
 	}
 	return apply(fs, entries, func(flag string) string { return flag })
 }
 
-func fromEnvironment(fs *pflag.FlagSet, environ []string) (entries []entry) {
+func fromEnvironment(fs *pflag.FlagSet, environ []string) (entries []entry, err error) {
 	for _, variable := range environ {
 		name, value, _ := strings.Cut(variable, "=")
 		// Build scripts and container images name a release this way.
 		if value = trim(value); !strings.HasPrefix(name, Prefix) || value == "" || name == Prefix+"VERSION" {
 			continue
+		}
+		if word, found := swallowed(fs, entry{key: name, value: value}); found {
+			return nil, fmt.Errorf("environment: %.64q would become part of the value of %s; give each setting its own variable, or put this value in quotes in a settings file", word, name)
 		}
 		values := []string{value}
 		if f := fs.Lookup(flagName(name)); f != nil && repeatable(f) && !strings.HasSuffix(f.Value.Type(), "Slice") {
@@ -67,7 +83,7 @@ func fromEnvironment(fs *pflag.FlagSet, environ []string) (entries []entry) {
 			entries = append(entries, entry{where: "environment", key: name, value: value})
 		}
 	}
-	return entries
+	return entries, nil
 }
 
 func flagName(key string) string {
@@ -86,6 +102,9 @@ func apply(fs *pflag.FlagSet, entries []entry, spell func(flag string) string) e
 	for _, e := range entries {
 		f := fs.Lookup(flagName(e.key))
 		if f == nil {
+			if hint := URLHint(e.key); hint != "" {
+				return fmt.Errorf("%s: unknown key %q; %s", e.where, e.key, hint)
+			}
 			nearest, _ := suggest.Nearest(flagName(e.key), Names(fs))
 			return fmt.Errorf("%s: unknown key %.64q; the nearest known key is %s", e.where, e.key, spell(nearest))
 		}
@@ -115,9 +134,9 @@ func set(fs *pflag.FlagSet, f *pflag.Flag, e entry) error {
 	case e.bare, value == "" && f.Value.Type() != "string":
 		return errors.New("the value is missing; give one, or remove the line")
 	case f.Value.Type() != "bool":
-	case slices.Contains([]string{"true", "yes", "y", "on", "1"}, word):
+	case slices.Contains(yes, word):
 		value = "true"
-	case slices.Contains([]string{"false", "no", "n", "off", "0"}, word):
+	case slices.Contains(no, word):
 		value = "false"
 	default:
 		return fmt.Errorf("write yes or no, not %q", value)

@@ -136,6 +136,63 @@ func TestErrors(t *testing.T) {
 	}
 }
 
+func TestASecondSettingOnALineIsRefused(t *testing.T) {
+	for _, line := range []string{
+		"--serial=a --read-only", "--serial a --workers 2", "--serial --read-only", "serial = a --read-only", "serial = a -read-only",
+		"serial = a --readonly", "serial = a –read-only", "--serial=a --nr-io-queues=4", "--serial=a -i 4", "serial = a --traddr=h",
+		"serial=a read-only=yes", "serial = a\tREAD_ONLY = yes", "serial=a,read-only=on", "serial=a;workers=2", "serial= workers=2",
+		"serial: a, read-only: true", "serial = a read-only", "serial a read-only Yes", "serial a pin-budget 1G",
+		"export " + Variable("serial") + "=a " + Variable("read-only") + "=1", "--read-only --serial=a",
+	} {
+		// A flag that beats the first setting must not hide the second.
+		for _, args := range [][]string{nil, {"--serial=b"}} {
+			if got, err := load(t, "\n"+line, nil, args...); err == nil || !strings.HasPrefix(err.Error(), "d.conf:2: ") || !strings.Contains(err.Error(), "its own line") {
+				t.Errorf("%q with %q: got %s, %v", line, args, got, err)
+			}
+		}
+	}
+	for name, value := range map[string]string{"serial": "a --read-only", "socket-path": "/a\n" + Variable("read-only") + "=1", "target": "a read-only=1"} {
+		if got, err := load(t, "", []string{Variable(name) + "=" + value}); err == nil || !strings.Contains(err.Error(), "its own variable") {
+			t.Errorf("the variable for %s: got %s, %v", name, got, err)
+		}
+	}
+}
+
+func TestValuesThatOnlyResembleSettingsAreKept(t *testing.T) {
+	for _, want := range []string{
+		"read-only", "my target disk", "a - b", "a -1", "-a", "a -x", "/my read-only images/a.raw", "/a --old.raw", "2k,burst=10k,for=30s", "nqn.x:a,target:1", "serial: 5",
+	} {
+		if got, err := load(t, "serial = "+want, nil); err != nil || strings.Split(got, "|")[1] != want {
+			t.Errorf("%s: got %s, %v", want, got, err)
+		}
+	}
+	if got, err := load(t, `--serial="a --read-only"`, nil); err != nil || !strings.HasPrefix(got, "|a --read-only|[]|false") {
+		t.Errorf("a value in quotes: got %s, %v", got, err)
+	}
+}
+
+func TestNVMeCLIAddressesPointToTheURL(t *testing.T) {
+	for _, line := range []string{"-t tcp -a 127.0.0.1 -s 4420", "--transport=tcp --traddr=127.0.0.1", "TRADDR = h", "transport=tcp,traddr=h", "--nqn x"} {
+		if _, err := load(t, line, nil); err == nil || !strings.Contains(err.Error(), "nvme+tcp://TRADDR") {
+			t.Errorf("%q: %v", line, err)
+		}
+	}
+}
+
+func TestAFlagIsNotTakenAsAValue(t *testing.T) {
+	fs := pflag.NewFlagSet("", pflag.ContinueOnError)
+	fs.String("serial", "", "")
+	fs.Bool("read-only", false, "")
+	for args, refused := range map[string]bool{
+		"--serial|--read-only": true, "--serial=a --read-only": true, "--serial|a --read-only=true": true,
+		"--serial=--read-only": false, "--read-only|--serial|a b": false, "--serial|--other": false, "--serial": false, "--|--serial|--read-only": false,
+	} {
+		if err := CheckArguments(fs, strings.Split(args, "|")); (err != nil) != refused {
+			t.Errorf("%s: %v", args, err)
+		}
+	}
+}
+
 func FuzzParse(f *testing.F) {
 	f.Add([]byte(sample))
 	f.Add([]byte("\xff\xfea\x00=\x00"))
