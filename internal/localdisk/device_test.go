@@ -66,3 +66,12 @@ func TestLabMountedDeviceIsRefused(t *testing.T) {
 		t.Errorf("a mount under a running guest: %v", err)
 	}
 }
+
+func TestLabSharedDeviceIsNotClaimed(t *testing.T) {
+	path := loopDevice(t, newFile(t, 8<<20))
+	for range 2 {
+		d := open(t, path, Options{Shared: true})
+		d.lockWait = 0
+		check(t, d.Start())
+	}
+}

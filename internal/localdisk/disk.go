@@ -26,6 +26,7 @@ type disk struct {
 	info     block.Info // but for Size
 	log      *zap.Logger
 
+	shared   bool
 	lockWait time.Duration
 	claim    int // holds a block device exclusively, or is -1
 
@@ -35,6 +36,11 @@ type disk struct {
 	resized chan struct{}
 	closed  chan struct{}
 	watcher sync.WaitGroup
+
+	seek       func(fd int, offset int64, whence int) (int64, error)
+	writing    sync.RWMutex // shared by the open writes; a read takes it to wait for them
+	openWrites atomic.Int32
+	truncated  atomic.Bool // during a write; stands for good
 
 	dirty    atomic.Bool // changed since Start
 	noFastIO atomic.Bool // the file system lacks RWF_NOWAIT
@@ -89,7 +95,7 @@ func (d *disk) Close() error {
 
 // length is the number of bytes that the file has now.
 func (d *disk) length() (uint64, error) {
-	n, err := unix.Seek(d.fd, 0, io.SeekEnd)
+	n, err := d.seek(d.fd, 0, io.SeekEnd)
 	if err != nil {
 		return 0, fmt.Errorf("find the size: %w", err)
 	}

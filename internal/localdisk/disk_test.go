@@ -267,6 +267,25 @@ func TestLock(t *testing.T) {
 	}
 }
 
+func TestAFileIsSharedOnlyIfBothAgree(t *testing.T) {
+	writer, reader := Options{Shared: true}, Options{Shared: true, ReadOnly: true}
+	for _, c := range []struct {
+		first, second Options
+		refused       bool
+	}{
+		{writer, writer, false}, {writer, reader, false}, {reader, Options{}, false},
+		{writer, Options{}, true}, {Options{}, writer, true}, {writer, Options{ReadOnly: true}, true},
+	} {
+		path := newFile(t, 1<<20)
+		first, second := open(t, path, c.first), open(t, path, c.second)
+		check(t, first.Start())
+		second.lockWait = 0
+		if err := second.Start(); errors.Is(err, errLocked) != c.refused {
+			t.Errorf("%+v: the second start gave %v", c, err)
+		}
+	}
+}
+
 func TestIdentityFollowsTheFileAndNotItsName(t *testing.T) {
 	path := newFile(t, 1<<20)
 	identity := open(t, path, Options{}).Info().Identity

@@ -18,8 +18,6 @@ const (
 	maxFastRead = 128 << 10
 )
 
-var errShrunk = errors.New("the request lies beyond the end of the file, which has shrunk")
-
 // zeroBlock is only ever read, so it takes no memory.
 var zeroBlock [1 << 20]byte
 
@@ -34,20 +32,24 @@ func (e *executor) readCached(r *block.Request) bool {
 	if r.Op != block.OpRead || r.Length > maxFastRead || e.noFastIO.Load() {
 		return false
 	}
-	err := e.transfer(unix.SYS_PREADV2, r.Segments, r.Offset, unix.RWF_NOWAIT)
+	err := e.transfer(unix.SYS_PREADV2, e.fd, r.Segments, r.Offset, unix.RWF_NOWAIT)
 	if errors.Is(err, unix.EOPNOTSUPP) {
 		e.noFastIO.Store(true)
 	}
-	return err == nil
+	return err == nil && e.readWasSound()
 }
 
 // execute serves any request, and blocks meanwhile.
 func (e *executor) execute(r *block.Request) error {
 	var err error
-	switch r.Op {
-	case block.OpRead:
-		err = e.transfer(unix.SYS_PREADV2, r.Segments, r.Offset, 0)
-	case block.OpFlush:
+	switch {
+	case e.truncated.Load():
+		err = errTruncated
+	case r.Op == block.OpRead:
+		if err = e.transfer(unix.SYS_PREADV2, e.fd, r.Segments, r.Offset, 0); err == nil {
+			err = e.confirmRead()
+		}
+	case r.Op == block.OpFlush:
 		err = e.sync()
 	default:
 		err = e.modify(r)
@@ -59,8 +61,6 @@ func (e *executor) execute(r *block.Request) error {
 }
 
 func (e *executor) modify(r *block.Request) error {
-	// A write would extend a truncated file again, and what was cut off would
-	// then read as zeroes without an error.
 	length, err := e.length()
 	if err != nil {
 		return err
@@ -71,11 +71,11 @@ func (e *executor) modify(r *block.Request) error {
 	e.dirty.Store(true)
 	switch r.Op {
 	case block.OpWrite:
-		err = e.transfer(unix.SYS_PWRITEV2, r.Segments, r.Offset, 0)
+		err = e.write(r.Segments, r.Offset, r.Length, length)
 	case block.OpDiscard:
 		err = e.discard(r.Offset, r.Length)
 	default:
-		err = e.writeZeroes(r)
+		err = e.writeZeroes(r, length)
 	}
 	if err == nil && r.Flags&block.Durable != 0 {
 		return e.sync()
@@ -85,7 +85,7 @@ func (e *executor) modify(r *block.Request) error {
 
 // transfer reads or writes all of the segments. Only the kernel touches them, so
 // memory that has vanished gives an error and no signal.
-func (e *executor) transfer(call uintptr, segments []block.Segment, offset uint64, flags uintptr) error {
+func (e *executor) transfer(call uintptr, fd int, segments []block.Segment, offset uint64, flags uintptr) error {
 	for done := 0; len(segments) > 0; { // done counts within the first segment
 		e.vectors = e.vectors[:0]
 		for i, s := range segments[:min(len(segments), maxVectors)] {
@@ -97,7 +97,7 @@ func (e *executor) transfer(call uintptr, segments []block.Segment, offset uint6
 			e.vectors = append(e.vectors, v)
 		}
 		// unix.Preadv2 would allocate the vectors for each call.
-		n, _, errno := unix.Syscall6(call, uintptr(e.fd), uintptr(unsafe.Pointer(&e.vectors[0])), uintptr(len(e.vectors)),
+		n, _, errno := unix.Syscall6(call, uintptr(fd), uintptr(unsafe.Pointer(&e.vectors[0])), uintptr(len(e.vectors)),
 			uintptr(offset), uintptr(offset>>32), flags)
 		switch {
 		case errno == unix.EINTR:
@@ -145,7 +145,8 @@ func (d *disk) discard(offset, length uint64) (err error) {
 	return err
 }
 
-func (e *executor) writeZeroes(r *block.Request) error {
+// writeZeroes is for a file that had the given length a moment ago.
+func (e *executor) writeZeroes(r *block.Request, length uint64) error {
 	if r.Flags&block.Unmap != 0 {
 		if err := e.allocate(unix.FALLOC_FL_PUNCH_HOLE, r.Offset, r.Length); !declined(err) {
 			return err
@@ -155,8 +156,8 @@ func (e *executor) writeZeroes(r *block.Request) error {
 		return err
 	}
 	for done := uint64(0); done < r.Length; done += uint64(len(zeroBlock)) {
-		zeroes := []block.Segment{{Data: zeroBlock[:min(r.Length-done, uint64(len(zeroBlock)))]}}
-		if err := e.transfer(unix.SYS_PWRITEV2, zeroes, r.Offset+done, 0); err != nil {
+		n := min(r.Length-done, uint64(len(zeroBlock)))
+		if err := e.write([]block.Segment{{Data: zeroBlock[:n]}}, r.Offset+done, n, length); err != nil {
 			return err
 		}
 	}

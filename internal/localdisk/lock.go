@@ -48,7 +48,10 @@ func (d *disk) lock() error {
 // tryLock states our claims before it looks at those of others, so that of two
 // rivals at least one sees the other.
 func (d *disk) tryLock() error {
-	ours, conflicts := []int64{usesRead, forbidsWrite}, []int64{forbidsRead, usesWrite}
+	ours, conflicts := []int64{usesRead}, []int64{forbidsRead}
+	if !d.shared {
+		ours, conflicts = append(ours, forbidsWrite), append(conflicts, usesWrite)
+	}
 	if !d.info.ReadOnly {
 		ours, conflicts = append(ours, usesWrite), append(conflicts, forbidsWrite)
 	}
@@ -83,7 +86,7 @@ func (d *disk) lockCall(command int, lock *unix.Flock_t) error {
 // claimDevice keeps the guest from writing under a file system that the host has
 // mounted, and the host from mounting one under the guest.
 func (d *disk) claimDevice() error {
-	if !d.isDevice || d.info.ReadOnly || d.claim >= 0 {
+	if !d.isDevice || d.info.ReadOnly || d.shared || d.claim >= 0 {
 		return nil
 	}
 	fd, err := unix.Open(fmt.Sprintf("/proc/self/fd/%d", d.fd), unix.O_RDONLY|unix.O_EXCL|unix.O_CLOEXEC, 0)

@@ -25,6 +25,9 @@ const maxBlockSize = 64 << 10
 // Options configure a file disk.
 type Options struct {
 	ReadOnly bool
+	// Shared lets others write too, if they also share, as QEMU's share-rw=on
+	// does. A block device is then not claimed, so the host may mount it.
+	Shared bool
 	// BlockSize is by default a block device's own, and 512 for a file.
 	BlockSize uint32
 	Logger    *zap.Logger
@@ -53,7 +56,7 @@ func openFile(path string, o Options) (*disk, error) {
 	// A guest can make requests fail as fast as it likes.
 	sample := zap.WrapCore(func(c zapcore.Core) zapcore.Core { return zapcore.NewSamplerWithOptions(c, 10*time.Second, 3, 0) })
 	d := &disk{
-		file: file, fd: int(file.Fd()), claim: -1, lockWait: lockWait, fdatasync: unix.Fdatasync,
+		file: file, fd: int(file.Fd()), claim: -1, lockWait: lockWait, shared: o.Shared, fdatasync: unix.Fdatasync, seek: unix.Seek,
 		log:     cmp.Or(o.Logger, zap.NewNop()).WithOptions(sample).With(zap.String("file", path)),
 		resized: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
