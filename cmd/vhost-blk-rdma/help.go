@@ -47,7 +47,8 @@ func describeProgram() manual.Program {
 			{Term: "/etc/" + program + "/NAME.conf", Text: "Settings of the service " + program + "@NAME, as key = value lines. Each key is a flag of serve."},
 			{Term: control.SystemFolder + "/NAME.sock", Text: "That service's vhost-user socket."},
 			{Term: "SOCKET" + control.Suffix, Text: "The control socket, for status, top and set. Only its owner and root can use it."},
-			{Term: "SOCKET.state", Text: "Fences, kept for the next process."},
+			{Term: "SOCKET.state", Text: "The disk's state file, kept for the next process. With --state-dir, a link to it."},
+			{Term: "/var/lib/" + program + "/NAME.state", Text: "The service's state file."},
 		},
 	}
 	for _, cmd := range commands() {
@@ -145,6 +146,9 @@ func flagError(cmd command, fs *pflag.FlagSet, err error) error {
 		if letters := unknown.GetSpecifiedShortnames(); letters != "" {
 			name, _, _ = strings.Cut(letters, "=") // perhaps a long flag with one dash
 			typed = "-" + name
+		}
+		if hint := settings.URLHint(name); hint != "" && fs.Lookup("target") != nil {
+			return usagef("unknown flag %q; %s", typed, hint)
 		}
 		if nearest, near := suggest.Nearest(name, append(settings.Names(fs), "help")); near {
 			return usagef("unknown flag %q; did you mean --%s?", typed, nearest)

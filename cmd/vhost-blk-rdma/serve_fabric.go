@@ -24,6 +24,7 @@ type fabricFlags struct {
 	discover bool
 	cache    string
 	policy   string
+	stateDir string
 }
 
 func (f *fabricFlags) register(fs *pflag.FlagSet) {
@@ -42,7 +43,8 @@ func (f *fabricFlags) register(fs *pflag.FlagSet) {
 		fs.Var(patience{&o.LossTimeout}, "ctrl-loss-tmo", "give up on a path that is down for this `TIME`")
 		fs.Var(patience{&o.FailTimeout}, "fast-io-fail-tmo", "fail requests after this `TIME` without a path")
 		fs.Var(positiveTime{&o.FenceTime}, "fence-time", "`TIME` in which a lost write may still land (default from the target)")
-		fs.StringVar(&o.StateFile, "state-file", "", "`FILE` that keeps fences across restarts (default SOCKET.state)")
+		fs.StringVar(&o.StateFile, "state-file", "", "`FILE` that keeps the disk's fences and identity across restarts (default SOCKET.state)")
+		fs.StringVar(&f.stateDir, "state-dir", "", "keep that file in `DIR`, as NAME.state, unless --state-file is given")
 	})
 	manual.Group(fs, "RDMA", f.rdma.register)
 }
@@ -52,10 +54,11 @@ type fabric struct {
 	urls       []target.URL
 	options    nvme.Options
 	discover   bool
+	stateDir   string
 	transports target.Transports
 	rdma       *rdmaclient.Client
 	host       *nvme.Host // nil until connect
-	lock       *stateLock // likewise, and without a state file
+	locks      []*stateLock
 }
 
 // prepare checks the flags, and touches no network.
@@ -74,7 +77,7 @@ func (f *fabricFlags) prepare(urls []target.URL, workers int, log *zap.Logger) (
 	if err != nil {
 		return nil, usageError{err}
 	}
-	d := &fabric{urls: urls, options: o, discover: f.discover}
+	d := &fabric{urls: urls, options: o, discover: f.discover, stateDir: f.stateDir}
 	if d.transports, d.rdma, err = f.host.transports(&f.rdma, log); err != nil {
 		return nil, err
 	}
@@ -84,17 +87,8 @@ func (f *fabricFlags) prepare(urls []target.URL, workers int, log *zap.Logger) (
 
 // connect first waits, up to handover, for a stopping process to leave the state file.
 func (d *fabric) connect(ctx context.Context, socket string, handover time.Duration) (err error) {
-	switch {
-	case d.options.StateFile != "":
-	case socket != "":
-		d.options.StateFile = socket + ".state"
-	default:
-		d.options.Logger.Warn("the socket has no path, so fences will not outlive this process; give --state-file")
-	}
-	if state := d.options.StateFile; state != "" {
-		if d.lock, err = lockState(ctx, state, handover, d.options.Logger); err != nil {
-			return err
-		}
+	if err := d.claimState(ctx, socket, handover); err != nil {
+		return err
 	}
 	urls := d.urls
 	if d.discover {
@@ -142,8 +136,8 @@ func (d *fabric) Close() (err error) {
 	if d.host != nil {
 		err = d.host.Close()
 	}
-	if d.lock != nil {
-		err = errors.Join(err, d.lock.Close())
+	for _, lock := range d.locks {
+		err = errors.Join(err, lock.Close())
 	}
 	return errors.Join(err, d.rdma.Close())
 }

@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+const lockSuffix = ".lock"
+
 // stateLock keeps other processes off a state file. The socket cannot: a process
 // that is told to stop gives that up at once, and may raise fences long after.
 // The lock is on a file of its own, since the state file is replaced whole.
@@ -20,7 +22,7 @@ type stateLock struct{ file *os.File }
 func lockState(ctx context.Context, state string, patience time.Duration, log *zap.Logger) (*stateLock, error) {
 	deadline := time.Now().Add(patience)
 	for logged := false; ; logged = true {
-		lock, err := tryLock(state + ".lock")
+		lock, err := tryLock(state + lockSuffix)
 		switch {
 		case err == nil:
 			return lock, nil

@@ -25,6 +25,7 @@ import (
 const (
 	program = "/usr/bin/vhost-blk-rdma"
 	sockets = "/run/vhost-blk-rdma/"
+	records = "/var/lib/vhost-blk-rdma/"
 )
 
 func unit(disk string) string { return "vhost-blk-rdma@" + disk }
@@ -73,6 +74,7 @@ func TestService(t *testing.T) {
 	t.Run("wrong settings", testWrongSettings)
 	t.Run("storage down", testStopWhileStorageIsDown)
 	t.Run("own user and device", testDropIns)
+	t.Run("state files", testStateFiles)
 	t.Run("kills", testKills)
 	followLibvirtPage(t, page)
 
@@ -84,6 +86,7 @@ func TestService(t *testing.T) {
 			t.Errorf("%s is left", file)
 		}
 	}
+	want(t, "the state files that are left", rig.Run(t, "find", records, "-name", "*.state*"), "")
 	want(t, "what still runs", rig.Try(t, "pgrep", "--uid", "vhost-blk-rdma").Stdout, "")
 	want(t, "what is still enabled", rig.Run(t, "find", "/etc/systemd", "-name", "vhost-blk-rdma*"), "")
 	rig.Run(t, "test", "-s", "/var/lib/vhost-blk-rdma/file.img", "-a", "-s", "/etc/vhost-blk-rdma/file.conf")
@@ -150,6 +153,17 @@ func testDropIns(t *testing.T) {
 	want(t, "the service's user", rig.Run(t, "ps", "-o", "user=", property(t, "own", "MainPID")), "lab")
 	rig.QemuIO(t, sockets+"own.sock", "write -P 0x5a 4k 64k", "read -P 0x5a 4k 64k")
 	rig.Run(t, "systemctl", "stop", unit("own"))
+}
+
+// An instance with a user of its own has a state file too, and a setting can put it elsewhere.
+func testStateFiles(t *testing.T) {
+	target := rig.NewTarget(t, rig.NamespaceOptions{})
+	term := rig.NewTerminal(t)
+	const serve = "\nsystemctl start vhost-blk-rdma@own; systemctl stop vhost-blk-rdma@own"
+	term.Type("printf '%s\\n' 'target = " + target.URL + "' 'state-file = " + sockets + "chosen' >/etc/vhost-blk-rdma/own.conf" + serve)
+	rig.Run(t, "test", "-s", sockets+"chosen", "-a", "!", "-e", records+"own.state")
+	term.Type("sed -i /state-file/d /etc/vhost-blk-rdma/own.conf" + serve)
+	want(t, "the state file's access", rig.Run(t, "stat", "--printf", "%U %a", records+"own.state"), "lab 600")
 }
 
 func followLibvirtPage(t *testing.T, page *rig.Page) {
@@ -258,7 +272,13 @@ func testKills(t *testing.T) {
 		t.Fatal(err)
 	}
 	want(t, "the socket after the restarts", socket(), before)
-	rig.Run(t, "test", "-s", path+".state")
+	rig.Run(t, "test", "-s", records+disk+".state")
+	want(t, "where the state file beside the socket leads", rig.Run(t, "readlink", path+".state"), records+disk+".state")
+
+	// Every sidecar on the host must see a lock that this one takes.
+	const lock = "/dev/shm/service-test.lock"
+	rig.Run(t, "nsenter", "--target", property(t, disk, "MainPID"), "--mount", "--ipc", "setpriv", "--reuid", "vhost-blk-rdma", "flock", lock, "true")
+	rig.Run(t, "rm", lock)
 
 	// A sandbox that denied pinning or its stale-page detector would leave a
 	// disk that works, and copies everything.
