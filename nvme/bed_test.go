@@ -93,10 +93,8 @@ func (b *bed) open() *bed {
 // crash ends the process, and makes room for the next.
 func (b *bed) crash() {
 	b.process.kill()
-	for _, l := range b.links {
-		for _, c := range l.conns {
-			c.hangUp()
-		}
+	for _, c := range b.connsOf(b.process) {
+		c.hangUp()
 	}
 	b.process = &process{world: b.world}
 }
@@ -178,9 +176,7 @@ func (b *bed) orphan(req *block.Request) {
 }
 
 func (b *bed) notify() {
-	for _, l := range b.links {
-		l.deliverEvents()
-	}
+	b.deliverEvents()
 	b.wait(200 * time.Millisecond)
 }
 

@@ -48,9 +48,11 @@ func (s *session) connect(conn Conn, queue uint16) error {
 	if queue == 0 && s.lasting() {
 		keepAlive = uint32(s.KeepAlive.Milliseconds())
 	}
-	data := spec.ConnectData(s.hostID, controller, s.Subsystem, s.HostNQN)
+	data := spec.ConnectData(s.initiator.hostID, controller, s.Subsystem, s.HostNQN)
 	result, err := s.doOn(conn, spec.Connect(queue, conn.Limits().Size, keepAlive), data)
-	if err != nil {
+	if queue == 0 && refused(err) {
+		return connectRefusal{s.explainRefusal(result, err)}
+	} else if err != nil {
 		return s.explainRefusal(result, err)
 	}
 	if queue == 0 {
@@ -69,6 +71,11 @@ func (s *session) connect(conn Conn, queue uint16) error {
 	}
 	return nil
 }
+
+// connectRefusal marks the target's answer that it will not make us a controller.
+type connectRefusal struct{ error }
+
+func (r connectRefusal) Unwrap() error { return r.error }
 
 func (s *session) explainRefusal(result uint64, err error) error {
 	var status spec.Status

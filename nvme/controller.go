@@ -22,34 +22,50 @@ const fenceMargin = 500 * time.Millisecond
 // controller is one connection to the subsystem, from Connect to its loss.
 type controller struct {
 	// These do not change once the controller is live.
-	path          *path
-	id            uint16
+	path *path
+	initiator
+	number        uint16 // its controller ID
 	identity      spec.Controller
 	ns            namespace
 	transferBytes int
 	zeroesBytes   uint64
 	discardBytes  uint64
 	fenceTime     time.Duration
-	lanes         []*lane // by worker
+	writeback     bool // it has a volatile cache, which writes may stay in
+	trustFUA      bool
+	drains        bool          // its Preempt and Abort does
+	lanes         []*lane       // by worker
+	control       *controlQueue // nil if the target had no queue to spare
 
 	// unflushed is set while the target's cache may hold an acknowledged write.
 	unflushed atomic.Bool
 
 	// The rest is guarded by Host.mu.
-	ana        spec.ANAState
-	size       uint64
-	doubted    bool    // the namespace or the ANA state must be read again before more I/O
-	absent     error   // why the namespace cannot be used
-	since      instant // when it became absent
-	lost       error   // set once; workers must let go of their lanes
-	orphans    []fence // the writes that they left open
-	unanswered bool    // it was lost with commands outstanding
-	closed     bool    // the NIC is shut out and the fences are up
+	ana           spec.ANAState
+	size          uint64
+	reserves      bool    // it takes reservation commands, and we may send them
+	check         uint64  // see ownership.checks
+	slow          bool    // it has left a reservation command unanswered
+	flushing      bool    // its path is being removed, and its cache emptied
+	doubted       bool    // the namespace or the ANA state must be read again before more I/O
+	doubts        uint64  // counts the reasons for that
+	unusableSince instant // never while it is usable
+	absent        error   // why the namespace cannot be used
+	since         instant // when it became absent
+	lost          error   // set once; workers must let go of their lanes
+	orphans       []fence // the writes that they left open
+	unanswered    bool    // it was lost with commands outstanding
+	stalled       bool    // because they took too long
+	closed        bool    // the NIC is shut out and the fences are up
 }
 
 // newController reads what a session's controller offers for a namespace.
-func (s *session) newController(id uint32) (*controller, error) {
-	c := &controller{id: s.controllerID, identity: s.identity}
+func (s *session) newController(want selector) (*controller, error) {
+	c := &controller{
+		initiator: s.initiator, number: s.controllerID, identity: s.identity, unusableSince: never,
+		writeback: s.Writeback && s.identity.VolatileCache, drains: drainsOnPreempt(s.identity),
+		trustFUA: s.FUA == FUATrust || s.FUA == FUAAuto && honoursFUA(s.identity),
+	}
 	// Events come first, so that no change after the readings below is missed.
 	if events := s.identity.Events & (spec.EventNamespace | spec.EventANA); events != 0 {
 		if _, err := s.do(spec.Admin(spec.AdminSetFeatures, 0, spec.FeatureEvents, events), nil); err != nil {
@@ -57,10 +73,10 @@ func (s *session) newController(id uint32) (*controller, error) {
 		}
 	}
 	var err error
-	if c.ns, err = s.findNamespace(id); err != nil {
+	if c.ns, err = s.selectNamespace(want); err != nil {
 		return nil, err
 	}
-	c.size = c.ns.Size
+	c.size, c.reserves = c.ns.Size, s.mayReserve() && s.identity.Reservations && c.ns.WriteExclusive
 	if c.ana, err = s.readANA(c.ns.ANAGroup); err != nil {
 		return nil, err
 	}
@@ -117,7 +133,9 @@ func (s *session) readFenceTime() (time.Duration, error) {
 	if optional(err) != nil {
 		return 0, fmt.Errorf("read the keep-alive timeout: %w", err)
 	}
-	granted := s.KeepAlive
+	// Where the target does not say, it has rounded up to its timer's granularity.
+	step := max(s.identity.KeepAliveStep, time.Millisecond)
+	granted := (s.KeepAlive + step - 1) / step * step
 	if ms := uint32(result); err == nil && ms != 0 {
 		granted = time.Duration(ms) * time.Millisecond
 		s.keepAliveEvery = max(min(s.KeepAlive, granted)/2, 50*time.Millisecond)
@@ -143,40 +161,58 @@ func (s *session) requestQueues(want int) (int, error) {
 	return min(want, int(uint16(result))+1, int(uint16(result>>16))+1), nil
 }
 
-// addLane connects the controller's next I/O queue.
-func (s *session) addLane(c *controller) error {
+// connectQueue returns an I/O queue that is attached to the session's sleeper.
+func (s *session) connectQueue(c *controller, queue QueueSpec) (Conn, error) {
 	const mostDescriptors = 16
-	queue := QueueSpec{
-		ID: uint16(len(c.lanes) + 1), ControllerID: c.id,
-		Size:         min(s.QueueSize, s.caps.QueueEntries(), cmp.Or(c.identity.Commands, maxQueueSize)),
-		CapsuleBytes: c.identity.CapsuleBytes,
-		Descriptors:  cmp.Or(c.identity.Descriptors, mostDescriptors),
-	}
+	queue.ControllerID, queue.Size = c.number, min(queue.Size, s.caps.QueueEntries(), cmp.Or(c.identity.Commands, maxQueueSize))
+	queue.CapsuleBytes, queue.Descriptors = c.identity.CapsuleBytes, cmp.Or(c.identity.Descriptors, mostDescriptors)
 	if queue.Size < 2 {
-		return fmt.Errorf("the target's I/O queues have %d entry; raise its queue size", queue.Size)
+		return nil, fmt.Errorf("the target's I/O queues have %d entry; raise its queue size", queue.Size)
 	}
 	conn, err := s.dial(queue)
 	if err != nil {
-		return fmt.Errorf("I/O queue %d: %w", queue.ID, err)
+		return nil, fmt.Errorf("I/O queue %d: %w", queue.ID, err)
 	}
 	if size := conn.Limits().Size; size < 2 {
 		err = fmt.Errorf("the target grants %d entries; raise its queue size", size)
 	} else {
 		err = s.connect(conn, queue.ID)
 	}
-	conn.Detach()
 	if err != nil {
 		s.broken = err
+		conn.Detach()
 		_ = conn.Close()
-		return fmt.Errorf("I/O queue %d: %w", queue.ID, err)
+		return nil, fmt.Errorf("I/O queue %d: %w", queue.ID, err)
 	}
-	c.lanes = append(c.lanes, newLane(c, conn))
-	return nil
+	return conn, nil
 }
 
-func (c *controller) closeLanes() (err error) {
+// addLane connects the next worker's I/O queue.
+func (s *session) addLane(c *controller) error {
+	conn, err := s.connectQueue(c, QueueSpec{ID: uint16(len(c.lanes) + 1), Size: s.QueueSize})
+	if err == nil {
+		conn.Detach()
+		c.lanes = append(c.lanes, newLane(c, conn))
+	}
+	return err
+}
+
+// addControlQueue comes after the workers' queues.
+func (s *session) addControlQueue(h *Host, c *controller) error {
+	conn, err := s.connectQueue(c, QueueSpec{ID: uint16(len(c.lanes) + 1), Size: controlCommands + 1, Control: true})
+	if err == nil {
+		c.control = &controlQueue{host: h, conn: conn, calls: make([]call, conn.Limits().Size-1)}
+	}
+	return err
+}
+
+func (c *controller) closeQueues() (err error) {
 	for _, l := range c.lanes {
 		err = errors.Join(err, l.conn.Close())
+	}
+	if c.control != nil {
+		c.control.conn.Detach()
+		err = errors.Join(err, c.control.conn.Close())
 	}
 	return err
 }

@@ -30,7 +30,7 @@ func (q *queue) express(reqs []*block.Request) []*block.Request {
 		if cmd.ToTarget && l.planner.fitsCapsule(cmd.Length) {
 			cmd.Transfer = Capsule
 		}
-		opcode, control := q.transferCodes(req, l)
+		opcode, control := l.transferCodes(req)
 		l.reset(cmd, opcode)
 		cmd.entry().SetRange(l.blocks(req.Offset), uint32(l.blocks(req.Length)), control)
 		cmd.express, cmd.deadline = req, deadline

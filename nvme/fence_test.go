@@ -2,9 +2,11 @@ package nvme
 
 import (
 	"encoding/json"
+	"math"
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -138,21 +140,25 @@ const storedV1 = `{"version":1,"boot_id":"first","run":"77","clean":false,"fence
 	`{"offset":0,"length":9223372036854775807,"until_uptime_ms":8000,"crashed_run":"76"}]}`
 
 func TestStateFileVersion1(t *testing.T) {
-	s, err := parseState([]byte(storedV1))
+	s, err := parseRecord([]byte(storedV1))
 	if err != nil {
 		t.Fatal(err)
 	}
 	if again, _ := json.Marshal(s); string(again) != storedV1 {
 		t.Errorf("it is now written as %s", again)
 	}
-	want := fenceSet{{offset: 4096, length: 512, until: 9 * time.Second}, wholeDisk(76, 8*time.Second), wholeDisk(77, time.Second+linuxFence)}
-	if got := s.inherit("first", time.Second); !reflect.DeepEqual(got, want) {
+	want := fenceSet{
+		{offset: 4096, length: 512, until: 9 * time.Second}, {length: math.MaxInt64, until: 8 * time.Second, run: 76},
+		wholeDisk(77, time.Second+linuxFence),
+	}
+	if got := s.inherit("first", time.Second, time.Second); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v\nwant %+v", got, want)
 	}
-	if got := s.inherit("second", time.Second).last(); got != linuxFence {
-		t.Errorf("just after a reboot, fences last until %v", got)
+	if got := s.inherit("second", time.Second, time.Second); len(got) != 4 || slices.ContainsFunc(got, func(f fence) bool { return f.until != linuxFence }) {
+		t.Errorf("just after a reboot: %+v", got)
 	}
-	if got := s.inherit("second", time.Minute); len(got) != 0 {
+	// The crashed process's writes may be in a disk that is still stalled.
+	if got := s.inherit("second", time.Minute, time.Minute); !reflect.DeepEqual(got, fenceSet{wholeDisk(77, linuxFence)}) {
 		t.Errorf("long after a reboot: %+v", got)
 	}
 }
@@ -179,8 +185,8 @@ func TestStoreDoesNotFollowAPlantedLink(t *testing.T) {
 	if err := os.Symlink(victim, path+".new"); err != nil {
 		t.Fatal(err)
 	}
-	err := stateFiles{}.Store(path, []byte("new"))
-	got, _ := stateFiles{}.Load(path)
+	err := files{}.Store(path, []byte("new"))
+	got, _ := files{}.Load(path)
 	if entries, _ := os.ReadDir(dir); err != nil || string(got) != "new" || len(entries) != 1 {
 		t.Errorf("%v; read %q; the folder has %v", err, got, entries)
 	}
@@ -190,18 +196,18 @@ func FuzzStateFile(f *testing.F) {
 	f.Add([]byte(storedV1), "first")
 	f.Add([]byte(`{"version":1,"run":"1","clean":true}`), "")
 	f.Fuzz(func(t *testing.T, data []byte, boot string) {
-		s, err := parseState(data)
+		s, err := parseRecord(data)
 		if err != nil {
 			return
 		}
 		const now = time.Second
-		fences := s.inherit(boot, now)
+		fences := s.inherit(boot, now, now)
 		for _, f := range fences {
-			if f.until > now+maxFenceTime || fences.holdsUntil(f.offset, 1, 1) < f.until || fences.last() < f.until {
+			if f.until > now+maxFenceTime || fences.holdsUntil(f.offset, 1, 1, false) < f.until || fences.last() < f.until {
 				t.Fatalf("%+v holds for too long, or not at all", f)
 			}
 		}
-		if !s.Clean && s.Boot == boot && s.FenceTime > 0 && fences.holdsUntil(1<<40, 512, 0) <= now {
+		if !s.Clean && s.Boot == boot && s.FenceTime > 0 && fences.holdsUntil(1<<40, 512, 0, false) <= now {
 			t.Fatal("a crash left the disk unfenced")
 		}
 	})

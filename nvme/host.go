@@ -32,10 +32,12 @@ type Host struct {
 	tallies []tally // by worker
 
 	storing sync.Mutex // orders writes of the state file; taken before mu
+	stored  record     // the last that was written
 
 	mu          sync.Mutex
 	paths       []*path
 	loops       int      // control loops that are running
+	helpers     int      // the claim loop and the fence loop, while they are
 	queues      []*queue // by worker; nil where closed
 	watchers    []sleeper
 	ns          *namespace // as first seen
@@ -47,11 +49,27 @@ type Host struct {
 	failing     bool
 	totals      Counters // those that no worker keeps
 
-	fences    fenceSet
-	fenceTime time.Duration // the longest of any controller so far
-	inherited bool          // there was a state file
-	replays   []fence       // since the last Recovered
-	owners    owner
+	volume      storedVolume
+	recordStale bool // fences have changed since it was stored
+
+	own        ownership
+	reserving  bool // the namespace has reservations, and we use them
+	initiator  initiator
+	hostIDMode hostIDMode
+	key        key // ours, in the last report
+
+	handOverFlush bool // the target's cache may hold writes of ours or of a predecessor
+
+	fences           fenceSet
+	fenceTime        time.Duration // the longest of any controller so far
+	inherited        bool          // there was a state file
+	replays          []fence       // since the last Recovered
+	owners           owner
+	openOwners       map[owner]bool
+	drainAt          instant        // when the host ID must change
+	drained          []registrantID // lately
+	probedAt         instant
+	unreachableSince instant // no controller could reach the target's disk
 }
 
 var _ interface {
@@ -60,6 +78,7 @@ var _ interface {
 	block.Starter
 	block.Resizer
 	block.Fencer
+	block.Exclusive
 } = (*Host)(nil)
 
 // Open connects to the namespace through each dialer. It succeeds if any path
@@ -79,15 +98,28 @@ func open(ctx context.Context, sys system, dialers []Dialer, opts Options) (*Hos
 	h := &Host{
 		settings: s, sys: sys, boot: sys.Boot(), run: rand.Uint64N(anyRun-1) + 1, started: sys.Now(),
 		resized: make(chan struct{}, 1), tallies: make([]tally, s.Queues), noPathSince: never,
+		openOwners: map[owner]bool{}, drainAt: never, unreachableSince: never,
+	}
+	h.initiator = initiator{s.hostID, newRegistrantID(processID(h.run))}
+	if s.fixedHostID {
+		h.hostIDMode = sharedID
 	}
 	h.view.Store(&view{failAt: never})
+	if s.mayReserve() {
+		if err := explainLock(sys.CheckLockDir(s.LockDir)); err != nil {
+			return nil, err
+		}
+	}
 	if err := h.load(); err != nil {
 		return nil, err
 	}
-	err = h.save(func() {})
+	err = errors.Join(h.save(func() {}), h.startHelper(h.fenceLoop),
+		h.startHelper(func(s sleeper) { (&claimLoop{host: h, sleeper: s, log: h.Logger}).run() }))
+	h.mu.Lock()
 	for i := 0; err == nil && i < len(dialers); i++ {
-		err = h.AddPath(dialers[i])
+		err = h.addPath(dialers[i])
 	}
+	h.mu.Unlock()
 	if err == nil && !h.ConnectLater {
 		err = h.firstAttempts(ctx)
 	}
@@ -96,6 +128,21 @@ func open(ctx context.Context, sys system, dialers []Dialer, opts Options) (*Hos
 		return nil, err
 	}
 	return h, nil
+}
+
+// startHelper runs a loop that ends when the host closes.
+func (h *Host) startHelper(loop func(sleeper)) error {
+	s, err := h.sys.NewSleeper()
+	if err != nil {
+		return err
+	}
+	h.change(func() { h.helpers++ })
+	h.sys.Go(func() {
+		defer h.change(func() { h.helpers-- })
+		defer s.Close()
+		loop(s)
+	})
+	return nil
 }
 
 // firstAttempts waits for each path to connect or fail once.
@@ -166,6 +213,11 @@ func (h *Host) waitFor(ctx context.Context, due func() instant) error {
 		return err
 	}
 	defer s.Close()
+	return h.waitOn(ctx, s, due)
+}
+
+// waitOn is waitFor for a caller that has a sleeper.
+func (h *Host) waitOn(ctx context.Context, s sleeper, due func() instant) error {
 	defer context.AfterFunc(ctx, s.Wake)()
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -211,28 +263,15 @@ func (h *Host) RemoveMemory(r *guestmem.Region) {
 	}
 }
 
-// Start implements [block.Starter]. From here on a crash may leave writes open.
-func (h *Host) Start() error { return h.save(func() { h.inUse = true }) }
-
-// Stop implements [block.Starter].
-func (h *Host) Stop() {
-	if err := h.save(func() { h.inUse = false }); err != nil {
-		h.Logger.Warn("the next process will take this one for crashed", zap.Error(err))
-	}
-}
-
-// Close shuts the controllers down. Fences that still stand stay in the state file.
+// Close gives up the volume, unless the VM waits for the next process, and shuts the
+// controllers down. Fences that still stand stay in the record.
 func (h *Host) Close() error {
+	h.leave()
 	h.change(func() {
 		h.closing = true
 		for _, p := range h.paths {
 			p.sleeper.Wake()
 		}
 	})
-	return h.waitFor(context.Background(), func() instant {
-		if h.loops > 0 {
-			return never
-		}
-		return 0
-	})
+	return h.waitFor(context.Background(), func() instant { return when(h.loops+h.helpers == 0) })
 }

@@ -32,6 +32,13 @@ func (q *queue) begin() bool {
 		req := t.req
 		switch {
 		case t.flushing:
+		case req.Op == block.OpFlush && q.view.readOnly:
+			// There is nothing of ours to flush, and another's reservation would refuse it.
+			q.finish(q.waiting.Pop(), nil)
+			continue
+		case req.Op != block.OpRead && q.view.unclaimed:
+			q.host.demand()
+			return false
 		case len(q.usable) == 0 && q.now < q.view.failAt:
 			return false
 		case len(q.usable) == 0:
@@ -44,8 +51,7 @@ func (q *queue) begin() bool {
 		case q.hold(t):
 			q.waiting.Pop()
 			continue
-		case req.Op == block.OpFlush && q.view.checking && q.host.Writeback:
-			// That controller's cache may hold writes that this flush must cover.
+		case req.Op == block.OpFlush && !q.cachesReachable():
 			t.notBefore = q.now + leastRecheck
 			continue
 		case req.Op == block.OpFlush:
@@ -113,17 +119,12 @@ func (q *queue) advance(t *task) bool {
 	}
 }
 
-// durable tells whether a change must get past the target's cache.
-func (q *queue) durable(req *block.Request, l *lane) bool {
-	return l.controller.identity.VolatileCache && (!q.host.Writeback || req.Flags&block.Durable != 0)
-}
-
 // transferCodes is the opcode and the control bits of a read or write.
-func (q *queue) transferCodes(req *block.Request, l *lane) (opcode uint8, control uint32) {
+func (l *lane) transferCodes(req *block.Request) (opcode uint8, control uint32) {
 	switch {
 	case req.Op == block.OpRead:
 		return spec.IORead, 0
-	case q.durable(req, l):
+	case l.controller.durable(req):
 		return spec.IOWrite, spec.ForceUnitAccess
 	}
 	return spec.IOWrite, 0
@@ -134,7 +135,7 @@ func (q *queue) advanceTransfer(t *task, write bool) bool {
 	if !t.holding && !q.resolve(t, write) {
 		return false
 	}
-	opcode, control := q.transferCodes(t.req, l)
+	opcode, control := l.transferCodes(t.req)
 	for t.cursor.left > 0 {
 		cmd := l.prepare(opcode)
 		if cmd == nil {
@@ -223,6 +224,9 @@ func (q *queue) advanceFlush(t *task) bool {
 		}
 		// Nothing has been sent yet, so the flush covers every write that set the mark.
 		cmd.cleans = l.controller.unflushed.Swap(false)
+		if g := t.group; g != nil {
+			g.sent, g.next = t, nil
+		}
 	}
 	return true
 }

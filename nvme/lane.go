@@ -3,6 +3,7 @@ package nvme
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"math/bits"
 	"time"
 
@@ -24,11 +25,13 @@ type lane struct {
 	attached bool
 
 	commands []command
-	// free is first in, first out, so that a target that answers twice is caught
-	// before the identifier is in use again.
+	ids      commandIDs
+	// free is first in, first out, so that an identifier comes round as late as it can.
 	free    fifo.Queue[*command]
 	unsent  bool // Submit has been called since Flush
 	blocked bool // conn has refused something, and needs polling even if idle
+
+	groups flushGroups
 
 	batcher      Batcher // conn, if it is one
 	expressBytes uint64  // the longest request for it; 0 if there is none
@@ -51,7 +54,7 @@ type command struct {
 func newLane(c *controller, conn Conn) *lane {
 	limits := conn.Limits()
 	l := &lane{
-		controller: c, conn: conn, commands: make([]command, limits.Size-1),
+		controller: c, conn: conn, ids: newCommandIDs(limits), commands: make([]command, limits.Size-1),
 		planner:   planner{Limits: limits, blockBytes: int(c.ns.BlockSize), transferBytes: c.transferBytes},
 		namespace: c.ns.id, blockShift: uint8(bits.TrailingZeros32(c.ns.BlockSize)),
 	}
@@ -91,6 +94,22 @@ func (l *lane) reset(cmd *command, opcode uint8) {
 	cmd.entry().SetID(cmd.id)
 }
 
+// find returns the outstanding command with an identifier, or nil.
+func (l *lane) find(id uint16) *command {
+	if slot := l.ids.slot(id); slot < len(l.commands) {
+		if cmd := &l.commands[slot]; cmd.id == id && (cmd.task != nil || cmd.express != nil) {
+			return cmd
+		}
+	}
+	return nil
+}
+
+// recycle frees a command that is over.
+func (l *lane) recycle(cmd *command) {
+	cmd.id = l.ids.next(cmd.id)
+	l.free.Push(cmd)
+}
+
 // blocks converts bytes.
 func (l *lane) blocks(bytes uint64) uint64 { return bytes >> (l.blockShift & 63) }
 
@@ -101,6 +120,22 @@ func (cmd *command) modifies() bool {
 	op := cmd.entry().Opcode()
 	return op != spec.IORead && op != spec.IOFlush
 }
+
+// commandIDs numbers the commands of one queue. See [Limits.Generations].
+type commandIDs struct{ slotMask uint16 }
+
+func newCommandIDs(limits Limits) commandIDs {
+	if limits.Generations {
+		return commandIDs{spec.SlotMask(limits.Size)}
+	}
+	return commandIDs{math.MaxUint16}
+}
+
+func (c commandIDs) slot(id uint16) int { return int(id & c.slotMask) }
+
+// next is the identifier of a slot's next command. It is never FFFFh, which is
+// reserved, because a queue's last entry has no slot.
+func (c commandIDs) next(id uint16) uint16 { return id + c.slotMask + 1 }
 
 // commandTimeout is why a controller that did not finish a command was dropped.
 type commandTimeout time.Duration

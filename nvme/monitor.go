@@ -30,18 +30,17 @@ func (p *path) monitor(s *session, c *controller) error {
 	}
 	event := &s.calls[callEvent]
 	listening := c.identity.Events&(spec.EventNamespace|spec.EventANA) != 0
+	var events eventState
 	for changingSince := never; ; {
 		if listening && event.conn == nil {
 			s.start(callEvent, s.admin, spec.Admin(spec.AdminAsyncEvent, 0), nil)
 		}
-		err := s.await(h.recheckTime(c), func() bool { return event.over || h.isDoubted(c) })
+		err := s.await(h.recheckTime(c), func() bool { return event.over || events.logUnread || h.isDoubted(c) })
 		if err != nil && (s.broken != nil || !errors.As(err, new(silence))) {
 			return err
 		}
-		if event.over {
-			if listening, err = p.takeEvent(s, c); err != nil {
-				return err
-			}
+		if err := p.takeEvent(s, c, &events); err != nil {
+			return err
 		}
 		ana, err := p.recheck(s, c)
 		if err != nil {
@@ -52,32 +51,62 @@ func (p *path) monitor(s *session, c *controller) error {
 		} else if changingSince = min(changingSince, h.sys.Now()); h.sys.Now()-changingSince > 2*max(c.identity.ANAChangeTime, time.Second) {
 			return errors.New("its ANA state has been changing for twice as long as it promised")
 		}
-		if err := s.pause(leastRecheck); err != nil {
+		if err := s.pause(min(leastRecheck<<min(events.refusals, 8), recheckUnusable)); err != nil {
 			return err
 		}
 	}
 }
 
-// takeEvent acts on a completed event request, and tells whether to send another.
-func (p *path) takeEvent(s *session, c *controller) (again bool, err error) {
-	result, err := s.finish(callEvent)
-	if err != nil {
-		return false, optional(err)
+// eventState is what a control loop still owes its controller's events. A refused
+// command is repeated for as long as it takes, and the namespace is checked each time.
+type eventState struct {
+	logUnread bool // the target raises no namespace event until that log has been read
+	refusals  int  // in a row
+}
+
+// takeEvent acts on a completed event request, if there is one.
+func (p *path) takeEvent(s *session, c *controller, events *eventState) (err error) {
+	if event := &s.calls[callEvent]; event.over {
+		const notice, namespaceChanged = 2, 0
+		var result uint64
+		if result, err = event.finish(); err == nil && result&7 == notice && result>>8&0xff == namespaceChanged {
+			// Another disk may have taken this one's number.
+			p.host.doubt(c)
+			events.logUnread = true
+		}
+	} else if !events.logUnread {
+		return nil
 	}
-	const notice, namespaceChanged = 2, 0
-	if result&7 == notice && result>>8&0xff == namespaceChanged {
-		// Another disk may have taken this one's number.
-		p.host.doubt(c)
+	if err == nil && events.logUnread {
 		_, err = s.readLog(spec.LogChangedNamespaces, 0, 0, spec.ChangedNamespacesBytes)
+		events.logUnread = err != nil
 	}
-	return true, optional(err)
+	if !refused(err) {
+		events.refusals = 0
+		return err
+	}
+	if events.refusals++; events.refusals == 1 {
+		p.log.Warn("the target refused a command for its events; trying again, and checking the namespace meanwhile", zap.Error(err))
+	}
+	return nil
 }
 
 // recheck reads the namespace and its ANA state again.
 func (p *path) recheck(s *session, c *controller) (spec.ANAState, error) {
-	ns, absent := s.findNamespace(c.ns.id)
+	h := p.host
+	h.mu.Lock()
+	doubts := c.doubts
+	h.mu.Unlock()
+	ns, absent := s.selectNamespace(selector{volume: s.Volume, nsid: c.ns.id, last: storedVolume{NamespaceID: c.ns.id}})
 	if absent == nil {
 		absent = ns.mustBe(c.ns)
+	}
+	switch {
+	case absent == nil && ns.id != c.ns.id:
+		h.change(func() { h.doubtOthers(p) })
+		return 0, fmt.Errorf("the volume has moved from namespace ID %d to %d", c.ns.id, ns.id)
+	case absent == nil && ns.WriteExclusive != c.ns.WriteExclusive && s.mayReserve():
+		return 0, errors.New("the namespace's reservations were turned on or off")
 	}
 	if absent != nil && !errors.As(absent, new(unusable)) {
 		return 0, absent
@@ -89,9 +118,11 @@ func (p *path) recheck(s *session, c *controller) (spec.ANAState, error) {
 	if err != nil {
 		return 0, fmt.Errorf("read the ANA state: %w", err)
 	}
-	h := p.host
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if c.doubted || c.ana != ana || absent == nil && c.absent != nil {
+		h.checkReservation(c)
+	}
 	changed := c.doubted || c.ana != ana || absent == nil && c.size != ns.Size
 	if c.ana != ana {
 		p.log.Info("ANA state changed", zap.Stringer("state", ana))
@@ -100,6 +131,7 @@ func (p *path) recheck(s *session, c *controller) (spec.ANAState, error) {
 	case absent != nil && c.absent == nil:
 		p.log.Error("the namespace is gone", zap.Error(absent))
 		c.since, changed = h.sys.Now(), true
+		h.doubtOthers(p)
 	case absent == nil && c.absent != nil:
 		p.log.Info("the namespace is back")
 		changed = true
@@ -107,7 +139,7 @@ func (p *path) recheck(s *session, c *controller) (spec.ANAState, error) {
 	if p.probation != 0 && h.sys.Now() >= p.probation {
 		p.probation, changed = 0, true
 	}
-	if c.doubted, c.ana, c.absent = false, ana, absent; absent == nil {
+	if c.doubted, c.ana, c.absent = c.doubts != doubts, ana, absent; absent == nil {
 		c.size = ns.Size
 	}
 	if changed {
@@ -136,8 +168,24 @@ func (h *Host) doubt(c *controller) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if !c.doubted && c.lost == nil {
-		c.doubted = true
+		c.doubt()
 		h.publish()
-		c.path.sleeper.Wake()
+	}
+}
+
+// doubt needs Host.mu. A check that is under way does not count.
+func (c *controller) doubt() {
+	c.doubted = true
+	c.doubts++
+	c.path.sleeper.Wake()
+}
+
+// doubtOthers is for a path that has found the namespace missing or replaced. The
+// others may not have heard. It needs h.mu.
+func (h *Host) doubtOthers(p *path) {
+	for _, other := range h.paths {
+		if c := other.controller; other != p && c != nil && c.lost == nil {
+			c.doubt()
+		}
 	}
 }

@@ -13,7 +13,10 @@ import (
 // namespace is a namespace as one controller describes it.
 type namespace struct {
 	spec.Namespace
-	id uint32
+	id   uint32
+	name string // its best identifier
+	// onlyAt is the address of a namespace that has no identifier.
+	onlyAt string
 	// identity goes into the inflight area, so its form must never change.
 	identity string
 }
@@ -52,11 +55,19 @@ func (s *session) findNamespace(id uint32) (namespace, error) {
 }
 
 func (s *session) listNamespaces() ([]uint32, error) {
-	data, err := s.identify(spec.IdentifyActiveList, 0)
-	if err != nil {
-		return nil, fmt.Errorf("list the namespaces: %w", err)
+	const perPage, most = spec.IdentifyBytes / 4, 1 << 16
+	var ids []uint32
+	for last := uint32(0); len(ids) < most; last = ids[len(ids)-1] {
+		data, err := s.identify(spec.IdentifyActiveList, last)
+		if err != nil {
+			return nil, fmt.Errorf("list the namespaces: %w", err)
+		}
+		page := spec.ParseNamespaceList(data)
+		if ids = append(ids, page...); len(page) < perPage {
+			return ids, nil
+		}
 	}
-	return spec.ParseNamespaceList(data), nil
+	return nil, fmt.Errorf("subsystem %s lists over %d namespaces; name one by its ID", s.Subsystem, most)
 }
 
 func listed(ids []uint32) string {
@@ -99,7 +110,10 @@ func (s *session) describeNamespace(id uint32) (namespace, error) {
 	if err != nil {
 		return ns, unusable{fmt.Errorf("cannot serve namespace %d: %w", id, err)}
 	}
-	ns.identity = fmt.Sprintf("nvme %s %s %d", s.Subsystem, s.nameOf(ns), ns.BlockSize)
+	if ns.name = s.nameOf(ns); ns.volumeID() == "" {
+		ns.onlyAt = s.dialer.Transport() + " " + s.dialer.Address()
+	}
+	ns.identity = fmt.Sprintf("nvme %s %s %d", s.Subsystem, ns.name, ns.BlockSize)
 	return ns, nil
 }
 

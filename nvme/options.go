@@ -32,10 +32,44 @@ const (
 	maxFenceTime = time.Hour
 )
 
+// SingleWriter says how other writers are kept off the volume.
+type SingleWriter uint8
+
+const (
+	// SingleWriterAuto takes a lock on this host, and a reservation where the namespace has those.
+	SingleWriterAuto SingleWriter = iota
+	// SingleWriterRequire also refuses a namespace that has no reservations.
+	SingleWriterRequire
+	// SingleWriterOff takes neither, for a volume with a cluster file system.
+	SingleWriterOff
+)
+
+// FUA says how a write gets past a target's volatile cache.
+type FUA uint8
+
+const (
+	// FUAAuto is FUATrust for targets that are known to honour FUA, and otherwise FUAFlush.
+	FUAAuto FUA = iota
+	// FUATrust takes a write with Force Unit Access to be durable.
+	FUATrust
+	// FUAFlush acknowledges a write only after a flush, which many writes share.
+	FUAFlush
+)
+
 // Options says which namespace to open, and how. A zero field takes its default.
 type Options struct {
 	Subsystem   string // its NQN
-	NamespaceID uint32 // 0 for the only one
+	NamespaceID uint32 // 0 for the only one, or the one that the record remembers
+	// Volume names the namespace by an identifier instead. Its ID is looked up at each connect.
+	Volume VolumeID
+
+	SingleWriter SingleWriter
+	// LockDir has this host's volume locks; [DefaultLockDir] by default.
+	LockDir string
+	// Name tells other processes on this host which disk has the lock, such as by its socket.
+	Name string
+	// ReadOnly promises that nothing is written, so the volume is not taken.
+	ReadOnly bool
 
 	// HostNQN and HostID default to nvme-cli's, from /etc/nvme, and else to
 	// names made from the machine's ID.
@@ -59,11 +93,13 @@ type Options struct {
 	// Writeback trusts the target's volatile cache: only writes that ask to be
 	// durable bypass it.
 	Writeback bool
+	FUA       FUA
 	// RoundRobin takes equal paths in turn, instead of the least busy.
 	RoundRobin bool
 
-	// StateFile keeps the fences for the next process. Without it, a restart
-	// fences only the requests that are submitted again as replays.
+	// StateFile is the disk's record, which keeps its volume, its claim to that and its
+	// fences for the next process. Without it, a restart fences only the requests that
+	// are submitted again as replays.
 	StateFile string
 	// Memory is told of guest memory: the RDMA client, where there is one.
 	Memory block.MemoryUser
@@ -73,9 +109,13 @@ type Options struct {
 // settings are Options that have been checked and completed.
 type settings struct {
 	Options
-	hostID uuid.UUID
-	auth   dhchap.Config
+	hostID      uuid.UUID // the machine's
+	fixedHostID bool      // the operator chose it
+	auth        dhchap.Config
 }
+
+// mayReserve tells whether the options ask for a single writer.
+func (o *Options) mayReserve() bool { return o.SingleWriter != SingleWriterOff && !o.ReadOnly }
 
 func (o Options) settle() (*settings, error) {
 	o.Queues, o.QueueSize = cmp.Or(o.Queues, 1), cmp.Or(o.QueueSize, DefaultQueueSize)
@@ -84,8 +124,9 @@ func (o Options) settle() (*settings, error) {
 	if o.Logger == nil {
 		o.Logger = zap.NewNop()
 	}
-	s := &settings{Options: o}
-	if err := errors.Join(o.checkLimits(), s.nameHost(), s.parseSecrets()); err != nil {
+	o.LockDir = cmp.Or(o.LockDir, DefaultLockDir)
+	s := &settings{Options: o, fixedHostID: strings.TrimSpace(o.HostID) != ""}
+	if err := errors.Join(o.checkLimits(), s.parseVolume(), s.nameHost(), s.parseSecrets()); err != nil {
 		return nil, err
 	}
 	s.auth.HostNQN, s.auth.SubsystemNQN = s.HostNQN, s.Subsystem
@@ -108,10 +149,19 @@ func (o Options) checkLimits() error {
 		return fmt.Errorf("a keep-alive timeout of %v: use 100ms to %v", o.KeepAlive, maxKeepAlive)
 	case o.FenceTime < 0 || o.FenceTime > maxFenceTime:
 		return fmt.Errorf("a fence time of %v: use at most %v", o.FenceTime, maxFenceTime)
+	case o.SingleWriter > SingleWriterOff || o.FUA > FUAFlush:
+		return errors.New("SingleWriter or FUA has an unknown value: use one of this package's constants")
 	case min(o.IOTimeout, o.ReconnectDelay, o.LossTimeout, o.FailTimeout) < 0:
 		return errors.New("a time limit is negative: use a positive one")
 	}
 	return checkNQN("subsystem", o.Subsystem)
+}
+
+func (s *settings) parseVolume() (err error) {
+	if s.Volume != "" {
+		s.Volume, err = ParseVolumeID(string(s.Volume))
+	}
+	return err
 }
 
 func checkNQN(whose, nqn string) error {

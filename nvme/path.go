@@ -19,6 +19,9 @@ const (
 
 var errLeaving = errors.New("the path is being closed")
 
+// planned tells a controller's end that is no fault of the path.
+func planned(cause error) bool { return errors.Is(cause, errLeaving) || errors.Is(cause, errNewHostID) }
+
 // path is one address of the target, and the control loop that keeps a controller
 // connected there.
 type path struct {
@@ -73,11 +76,8 @@ func (p *path) run() {
 // was live.
 func (p *path) liveOnce() time.Duration {
 	h := p.host
-	s := &session{settings: h.settings, sys: h.sys, dialer: p.dialer, sleeper: p.sleeper, interrupted: p.leaving}
-	c, err := p.connect(s)
+	s, c, err := p.connect()
 	if err != nil {
-		s.shutDown()
-		s.close()
 		p.reportFailure(err)
 		return 0
 	}
@@ -85,35 +85,70 @@ func (p *path) liveOnce() time.Duration {
 	err = p.monitor(s, c)
 	if errors.Is(err, errLeaving) && h.hasQueues() {
 		s.interrupted = func() error { return h.lossOf(c) }
-		_ = s.pause(drainTime)
+		if s.pause(drainTime) == nil {
+			p.flushBeforeLeaving(s, c)
+		}
 	}
 	lived := h.sys.Now() - start
-	p.tearDown(s, c, err)
+	if p.tearDown(s, c, err); errors.Is(err, errNewHostID) {
+		return stableAfter
+	}
 	return lived
 }
 
-func (p *path) connect(s *session) (*controller, error) {
+// connect makes one attempt, which starts again whenever the host ID has changed.
+func (p *path) connect() (*session, *controller, error) {
+	h := p.host
+	for {
+		h.mu.Lock()
+		s := &session{settings: h.settings, sys: h.sys, dialer: p.dialer, sleeper: p.sleeper, interrupted: p.leaving, initiator: h.initiator}
+		h.mu.Unlock()
+		c, err := p.setUp(s)
+		if err == nil {
+			s.control = c.control
+			return s, c, nil
+		}
+		s.shutDown()
+		s.close()
+		if !errors.Is(err, errNewHostID) && (!errors.As(err, new(connectRefusal)) || !h.hostIDRefused(s, err)) {
+			return nil, nil, err
+		}
+	}
+}
+
+func (p *path) setUp(s *session) (*controller, error) {
 	h := p.host
 	if err := s.open(func(string) {}); err != nil {
 		return nil, err
 	}
-	id, queues := h.wanted()
-	c, err := s.newController(id)
+	want, workers, defined := h.wanted()
+	c, err := s.newController(want)
 	if err != nil {
 		return nil, err
 	}
 	c.path = p
-	if queues, err = s.requestQueues(queues); err != nil {
+	granted, err := s.requestQueues(workers + 1)
+	if err != nil {
 		return nil, err
 	}
-	for err == nil && len(c.lanes) < queues {
+	if !defined && granted > 1 && (c.reserves || c.writeback) {
+		workers = granted - 1 // these need the control queue more than another worker
+	}
+	if granted <= workers {
+		workers, c.reserves, c.writeback = granted, false, false
+	}
+	err = h.checkHostID(c)
+	for err == nil && len(c.lanes) < workers {
 		err = s.addLane(c)
+	}
+	if err == nil && granted > workers {
+		err = s.addControlQueue(h, c)
 	}
 	if err == nil {
 		err = h.admit(c)
 	}
 	if err != nil {
-		return nil, errors.Join(err, c.closeLanes())
+		return nil, errors.Join(err, c.closeQueues())
 	}
 	return c, nil
 }
@@ -126,8 +161,12 @@ func (p *path) reportFailure(err error) {
 	}
 	h := p.host
 	h.change(func() {
-		if (h.opened || h.ConnectLater) && (p.problem == nil || p.problem.Error() != err.Error()) {
+		news := p.problem == nil || p.problem.Error() != err.Error()
+		if news && (h.opened || h.ConnectLater) {
 			p.log.Warn("cannot connect; retrying", zap.Error(err))
+		}
+		if news && errors.As(err, new(unusable)) {
+			h.doubtOthers(p)
 		}
 		p.problem, p.tried = err, true
 	})
@@ -140,7 +179,8 @@ func (p *path) tearDown(s *session, c *controller, cause error) {
 	for h.attached(c) {
 		p.sleeper.Sleep(never)
 	}
-	if err := c.closeLanes(); err != nil {
+	s.control = nil
+	if err := c.closeQueues(); err != nil {
 		p.log.Error("the adapter failed to close a queue; unless it was removed, reset it, since it may still reach guest memory", zap.Error(err))
 	}
 	// Requests that wait for this teardown must not wait for a silent target too.

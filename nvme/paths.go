@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"go.uber.org/zap"
 )
@@ -16,6 +15,11 @@ const maxPaths = 32
 func (h *Host) AddPath(d Dialer) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	return h.addPath(d)
+}
+
+// addPath needs h.mu.
+func (h *Host) addPath(d Dialer) error {
 	p := &path{host: h, dialer: d, downSince: h.sys.Now()}
 	old := h.findPath(d.Transport(), d.Address())
 	switch {
@@ -69,45 +73,60 @@ func (h *Host) findPath(transport, address string) *path {
 	return nil
 }
 
-// wanted is the namespace and the number of queues that a new controller needs.
-func (h *Host) wanted() (id uint32, queues int) {
+// wanted is the namespace and the number of workers' queues that a new controller needs.
+func (h *Host) wanted() (want selector, queues int, defined bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.ns == nil {
-		return h.NamespaceID, h.Queues
+	if want = h.selector(); h.volume.Subsystem == h.Subsystem {
+		want.last = h.volume
 	}
-	return h.ns.id, h.info.MaxQueues
+	if h.ns == nil {
+		return want, h.Queues, false
+	}
+	want.nsid = h.ns.id
+	return want, h.info.MaxQueues, true
 }
 
 // admit makes a connected controller live, if it has our namespace. The first one
 // defines the disk.
-func (h *Host) admit(c *controller) error {
-	if err := errors.Join(h.vet(c), h.storeFenceTime(c.fenceTime)); err != nil {
+func (h *Host) admit(c *controller) (err error) {
+	if err := h.vet(c); err != nil {
+		return err
+	}
+	if err := h.saveController(); err != nil {
 		return err
 	}
 	p := c.path
 	h.change(func() {
+		if c.initiator != h.initiator {
+			err = errNewHostID
+			return
+		}
 		if p.connects > 0 {
 			h.totals.Reconnects++
 		}
-		if p.connects == 0 && c.identity.VolatileCache && !h.Writeback && strings.HasPrefix(c.identity.Model, "SPDK") {
-			p.log.Warn("SPDK's target ignores FUA, so a power loss can take back acknowledged writes: give it drives with power-loss protection, or turn their caches off")
-		}
 		p.controller, p.problem, p.tried = c, nil, true
 		p.connects++
-		p.log.Info("connected", zap.Uint16("controller", c.id), zap.Uint32("namespace", c.ns.id),
-			zap.Stringer("ana", c.ana), zap.Int("queues", h.info.MaxQueues), zap.Int("depth", len(c.lanes[0].commands)))
+		h.checkReservation(c)
+		p.log.Info("connected", zap.Uint16("controller", c.number), zap.Uint32("namespace", c.ns.id),
+			zap.Stringer("ana", c.ana), zap.Int("queues", h.info.MaxQueues), zap.Int("depth", len(c.lanes[0].commands)),
+			zap.Stringer("host_id", c.hostID), zap.Bool("reservations", c.reserves), zap.String("durability", c.durability()))
 	})
-	return nil
+	return err
 }
 
 func (h *Host) vet(c *controller) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.ns == nil {
-		ns := c.ns
-		h.ns, h.info = &ns, c.info(len(c.lanes))
-		h.queues = make([]*queue, len(c.lanes))
+	anonymous := c.ns.volumeID() == ""
+	switch {
+	case h.SingleWriter == SingleWriterRequire && h.mayReserve() && !c.ns.ReadOnly && !c.reserves:
+		return errNoReservations
+	case anonymous && (h.ns == nil && len(h.paths) > 1 || h.ns != nil && h.ns.volumeID() == "" && h.ns.onlyAt != c.ns.onlyAt):
+		// Servers share default serial numbers and NQNs, so those prove nothing.
+		return fmt.Errorf("namespace %d has no UUID, NGUID or EUI-64, so nothing shows that two paths lead to one disk; give it an identifier on the target, or use one path", c.ns.id)
+	case h.ns == nil:
+		h.define(c)
 	}
 	if err := c.ns.mustBe(*h.ns); err != nil {
 		return err
@@ -115,7 +134,23 @@ func (h *Host) vet(c *controller) error {
 	if len(c.lanes) < h.info.MaxQueues {
 		return fmt.Errorf("the target grants %d I/O queues here, and %d are in use; raise its limit, or restart with --workers %[1]d", len(c.lanes), h.info.MaxQueues)
 	}
+	h.volume.NamespaceID, h.fenceTime = c.ns.id, max(h.fenceTime, c.fenceTime)
 	return nil
+}
+
+// define makes the first controller's namespace the disk. It needs h.mu.
+func (h *Host) define(c *controller) {
+	ns, last := c.ns, h.volume
+	h.ns, h.info = &ns, c.info(len(c.lanes))
+	h.queues = make([]*queue, len(c.lanes))
+	h.volume = storedVolume{h.Subsystem, ns.id, ns.volumeID()}
+	if ns.volumeID() == "" {
+		h.Logger.Warn("the namespace has no UUID, NGUID or EUI-64, so another disk in its place would go unnoticed; give it an identifier on the target")
+	}
+	if h.Volume == "" && last.Subsystem == h.Subsystem && last.NamespaceID == ns.id && last.ID != "" && !slices.Contains(ns.volumeIDs(), last.ID) {
+		h.Logger.Warn("the volume under this namespace ID has changed since the disk was last served; to have that refused, name the volume in the URL, as 'discover --by-id' does",
+			zap.Uint32("namespace", ns.id), zap.String("was", string(last.ID)), zap.String("is", string(ns.volumeID())))
+	}
 }
 
 // lose starts a controller's teardown. Only the first cause counts.
@@ -133,9 +168,11 @@ func (h *Host) loseLocked(c *controller, cause error) {
 	c.lost, p.problem, p.downSince = cause, cause, h.sys.Now()
 	if errors.As(cause, new(commandTimeout)) {
 		h.totals.Timeouts++
+		c.stalled = true
 		p.probation = after(p.downSince, min(h.IOTimeout, never/2)*2)
 	}
-	if !errors.Is(cause, errLeaving) {
+	c.stalled = c.stalled || errors.Is(cause, errUnanswered)
+	if !planned(cause) {
 		p.log.Warn("connection lost", zap.Error(cause))
 	}
 	h.publish()

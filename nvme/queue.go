@@ -14,6 +14,12 @@ import (
 // shut the NIC out of its memory.
 const cancelTime = 500 * time.Millisecond
 
+// clientCheckEvery is how long a worker goes on sending without a look at whether the
+// VM is still there. So a process that was frozen looks before it sends anything.
+const clientCheckEvery = 50 * time.Millisecond
+
+var errUnanswered = errors.New("a ring had to stop while its commands were unanswered")
+
 // queue is a worker's side of the host. A request goes through it the express way,
 // or as a task:
 //
@@ -39,12 +45,14 @@ type queue struct {
 	held    []*task           // behind a fence, or before a retry
 	over    []*task           // their attempt has ended
 	done    fifo.Queue[*block.Request]
+	replays []replayResult // of those that are done
 
 	expressed int // commands without a task
 	others    []*block.Request
 
 	nextRelease  instant // of a held task
 	nextDeadline instant // of a command; it may be early
+	nextCheck    instant // of the client
 	stalledSince instant
 	completions  []Completion
 }
@@ -76,6 +84,7 @@ func (q *queue) Submit(reqs []*block.Request) {
 	}
 	q.now = q.host.sys.Now()
 	q.refresh()
+	q.checkClient()
 	reqs = q.express(reqs)
 	for _, req := range reqs {
 		t := q.newTask(req)
@@ -99,7 +108,22 @@ func (q *queue) Poll(done []*block.Request) int {
 	} else {
 		q.work()
 	}
+	if len(q.replays) > 0 {
+		q.host.endReplays(q.replays)
+		q.replays = q.replays[:0]
+	}
 	return q.done.Drain(done)
+}
+
+// checkClient stops all I/O if the VM has gone, since another may have the volume by now.
+func (q *queue) checkClient() {
+	if q.now < q.nextCheck {
+		return
+	}
+	if q.nextCheck = q.now + clientCheckEvery; q.view.gone != nil && q.view.gone() {
+		q.host.noteHangUp()
+		q.refresh()
+	}
 }
 
 func (q *queue) work() {
@@ -114,6 +138,7 @@ func (q *queue) work() {
 	}
 	// After reaping: see task.fencedUntil.
 	q.refresh()
+	q.checkClient()
 	for _, t := range q.over {
 		q.settle(t)
 	}
@@ -150,8 +175,13 @@ func (q *queue) Cancel(match func(*block.Request) bool) {
 	q.now = q.host.sys.Now()
 	q.giveTasks()
 	for _, t := range q.tasks {
-		if t.req != nil && match(t.req) {
+		if t.req != nil && t.group == nil && match(t.req) {
 			t.canceled = true
+		}
+	}
+	for _, t := range q.tasks {
+		if t.group != nil {
+			q.cancelGroup(t)
 		}
 	}
 	if t := q.current; t != nil && t.canceled {
@@ -198,8 +228,11 @@ func (q *queue) refresh() {
 		for _, l := range q.adopt() {
 			q.reclaim(l)
 		}
-		// Fences may have been narrowed.
-		q.nextRelease = min(q.nextRelease, 0)
+		if t := q.current; t != nil && !t.flushing && !slices.Contains(q.usable, t.lane) {
+			q.abort(t, errLost)
+		}
+		// Fences may have been narrowed, and a new path means that requests are sent again.
+		q.nextRelease, q.nextCheck = min(q.nextRelease, 0), 0
 	}
 }
 
@@ -285,7 +318,7 @@ func (q *queue) expire() {
 			case cmd.deadline > q.now:
 				q.nextDeadline = min(q.nextDeadline, cmd.deadline)
 			case cmd.task.canceled:
-				q.host.lose(l.controller, errors.New("a ring had to stop while its commands were unanswered"))
+				q.host.lose(l.controller, errUnanswered)
 			default:
 				q.host.lose(l.controller, commandTimeout(q.host.IOTimeout))
 			}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -11,7 +12,7 @@ import (
 )
 
 // A session has at most one command of each kind outstanding. The kind is the
-// command's identifier.
+// command's slot.
 const (
 	callPlain = iota
 	callKeepAlive
@@ -40,6 +41,8 @@ type session struct {
 	sys     system
 	dialer  Dialer
 	sleeper sleeper
+	// initiator is who we are in this session. The settings have the machine's ID.
+	initiator initiator
 	// interrupted is asked after each sleep. An error ends the wait.
 	interrupted func() error
 
@@ -50,6 +53,7 @@ type session struct {
 	calls        [callKinds]call
 	completions  [adminQueueSize]Completion
 	broken       error
+	control      *controlQueue // once the controller is live, if it has one
 
 	keepAliveEvery time.Duration // 0 until the controller is ready
 	keepAliveSent  instant
@@ -57,8 +61,16 @@ type session struct {
 
 // start makes a command ready for pump to send.
 func (s *session) start(kind int, conn Conn, e spec.SQE, data []byte) {
-	c := &s.calls[kind]
-	e.SetID(uint16(kind))
+	s.calls[kind].start(kind, conn, e, data)
+}
+
+// start reuses the call, which has a slot of the queue to itself.
+func (c *call) start(slot int, conn Conn, e spec.SQE, data []byte) {
+	id := uint16(slot)
+	if ids := newCommandIDs(conn.Limits()); ids.slot(c.id()) == slot {
+		id = ids.next(c.id())
+	}
+	e.SetID(id)
 	*c = call{conn: conn, command: Command{Entry: e}}
 	if len(data) > 0 {
 		direction := e.Opcode()
@@ -71,9 +83,18 @@ func (s *session) start(kind int, conn Conn, e spec.SQE, data []byte) {
 	}
 }
 
+func (c *call) id() uint16 { return (*spec.SQE)(&c.command.Entry).ID() }
+
+// send submits the command if it is waiting for that.
+func (c *call) send() {
+	if c.conn != nil && !c.sent {
+		c.sent = c.conn.Submit(&c.command)
+		c.conn.Flush()
+	}
+}
+
 // finish returns the result of a call that is over.
-func (s *session) finish(kind int) (uint64, error) {
-	c := &s.calls[kind]
+func (c *call) finish() (uint64, error) {
 	c.conn, c.over = nil, false
 	cqe := spec.CQE(c.result.Entry)
 	switch {
@@ -98,7 +119,7 @@ func (s *session) doWithin(limit time.Duration, conn Conn, e spec.SQE, data []by
 	if err := s.await(limit, func() bool { return s.calls[callPlain].over }); err != nil {
 		return 0, err
 	}
-	return s.finish(callPlain)
+	return s.calls[callPlain].finish()
 }
 
 // pause waits, unless something goes wrong.
@@ -150,7 +171,8 @@ func (s *session) joining() Conn {
 }
 
 func (s *session) arm() bool {
-	return (s.admin == nil || s.admin.Arm()) && (s.joining() == nil || s.joining().Arm())
+	return (s.admin == nil || s.admin.Arm()) && (s.joining() == nil || s.joining().Arm()) &&
+		(s.control == nil || s.control.conn.Arm())
 }
 
 // pump moves commands and completions, and returns when it is next due.
@@ -158,36 +180,38 @@ func (s *session) pump(now instant) instant {
 	if s.admin == nil || s.broken != nil {
 		return never
 	}
-	s.poll(s.admin)
+	s.poll(s.admin, s.calls[:])
 	if conn := s.joining(); conn != nil {
-		s.poll(conn)
+		s.poll(conn, s.calls[:])
 	}
 	due := s.keepAlive(now)
-	for i := range s.calls {
-		if c := &s.calls[i]; c.conn != nil && !c.sent && s.broken == nil {
-			c.sent = c.conn.Submit(&c.command)
-			c.conn.Flush()
-		}
+	for i := 0; i < len(s.calls) && s.broken == nil; i++ {
+		s.calls[i].send()
+	}
+	if s.control != nil {
+		due = min(due, s.control.pump(s, now))
 	}
 	return due
 }
 
-func (s *session) poll(conn Conn) {
+// poll matches a queue's completions with the calls.
+func (s *session) poll(conn Conn, calls []call) {
 	n, err := conn.Poll(s.completions[:])
 	for _, done := range s.completions[:n] {
-		id := int((*spec.CQE)(&done.Entry).ID())
-		if id >= callKinds || s.calls[id].conn != conn || !s.calls[id].sent || s.calls[id].over {
+		id := (*spec.CQE)(&done.Entry).ID()
+		i := slices.IndexFunc(calls, func(c call) bool { return c.conn == conn && c.id() == id && c.sent && !c.over })
+		if i < 0 {
 			err = unknownCommand(id)
 			break
 		}
-		s.calls[id].over, s.calls[id].result = true, done
+		calls[i].over, calls[i].result = true, done
 	}
 	if s.broken == nil {
 		s.broken = err
 	}
 }
 
-func unknownCommand(id int) error {
+func unknownCommand(id uint16) error {
 	return fmt.Errorf("the target answered command %d, which is not outstanding; report this to its maker", id)
 }
 
@@ -201,7 +225,7 @@ func (s *session) keepAlive(now instant) instant {
 	}
 	c := &s.calls[callKeepAlive]
 	if c.over {
-		if _, err := s.finish(callKeepAlive); err != nil {
+		if _, err := c.finish(); err != nil {
 			// Not wrapped: this status is not that of the command being awaited.
 			s.broken = errors.New("the target refused a keep-alive: " + err.Error())
 			return never

@@ -1,6 +1,7 @@
 package nvme
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -28,32 +29,57 @@ type link struct {
 	refusesWhole func() bool
 	// answer, if set, may give a status in place of executing a command.
 	answer func(queue uint16, e *spec.SQE) spec.Status
-	// executed is called after each I/O command.
+	// ghostTime, if set, is how long a command may outlive its connection, in place of
+	// what the keep-alive timeout promises.
+	ghostTime time.Duration
+	// executed is called after each of the workers' commands, and changed after each
+	// that has changed the disk.
 	executed func(e *spec.SQE)
+	changed  func(by *vm)
 }
 
 func newLink(w *world, s *faketarget.Subsystem, name, transport string) *link {
-	return &link{
+	l := &link{
 		world: w, name: name, transport: transport, subsystem: s, port: s.AddPort(transport, name, "4420"),
-		limits:       Limits{Descriptors: 1, CapsuleParts: 2, CopyBytes: 64 << 10},
+		limits:       Limits{Descriptors: 1, CapsuleParts: 2, CopyBytes: 64 << 10, Generations: true},
 		refusesWhole: func() bool { return w.oneIn(8) },
 	}
+	w.links = append(w.links, l)
+	return l
 }
 
 // cut breaks every connection, so that the host notices.
 func (l *link) cut() {
 	for _, c := range l.conns {
-		c.queue.Disconnect()
-		c.broken = errors.New("connection reset")
-		c.wake()
+		c.reset()
 	}
 }
 
+func (c *simConn) reset() {
+	c.queue.Disconnect()
+	c.broken = errors.New("connection reset")
+	c.wake()
+}
+
+// connsOf lists a process's connections on every link.
+func (w *world) connsOf(p *process) (conns []*simConn) {
+	for _, l := range w.links {
+		for _, c := range l.conns {
+			if c.process == p {
+				conns = append(conns, c)
+			}
+		}
+	}
+	return conns
+}
+
 // deliverEvents must follow each change of the subsystem.
-func (l *link) deliverEvents() {
-	for _, c := range l.conns {
-		if cqe, ok := c.queue.TakeEvent(); ok {
-			c.respond(cqe)
+func (w *world) deliverEvents() {
+	for _, l := range w.links {
+		for _, c := range l.conns {
+			for cqe, ok := c.queue.TakeEvent(); ok; cqe, ok = c.queue.TakeEvent() {
+				c.respond(cqe)
+			}
 		}
 	}
 }
@@ -90,7 +116,7 @@ func (d simDialer) Dial(ctx context.Context, q QueueSpec) (Conn, error) {
 	if d.refusing || d.silent || ctx.Err() != nil {
 		return nil, fmt.Errorf("nothing listens at %s", d.name)
 	}
-	c := &simConn{link: d.link, process: d.process, queue: d.subsystem.NewQueue(d.port), limits: d.limits}
+	c := &simConn{link: d.link, process: d.process, queue: d.subsystem.NewQueue(d.port), limits: d.limits, control: q.Control}
 	c.limits.Size, c.limits.CapsuleBytes, c.open = q.Size, q.CapsuleBytes, make([]*Command, q.Size)
 	d.conns = append(d.conns, c)
 	return c, nil
@@ -104,6 +130,7 @@ type simConn struct {
 	limits  Limits
 	waiter  block.Waiter
 	armed   bool
+	control bool // it is a control queue
 
 	open    []*Command // by identifier
 	unsent  []*Command
@@ -119,6 +146,7 @@ type arrival struct {
 	entry spec.SQE
 	data  []byte
 	done  bool
+	by    *vm
 }
 
 func (c *simConn) Limits() Limits { return c.limits }
@@ -200,9 +228,11 @@ func (c *simConn) SubmitWhole(batch []Whole) int {
 	return len(batch)
 }
 
+func (c *simConn) slot(id uint16) int { return newCommandIDs(c.limits).slot(id) }
+
 func (c *simConn) take(cmd *Command) {
-	id := (*spec.SQE)(&cmd.Entry).ID()
-	if c.open[id] != nil || c.queue.ID() != 0 && int(id) >= c.limits.Size-1 {
+	id := c.slot((*spec.SQE)(&cmd.Entry).ID())
+	if c.open[id] != nil || c.queue.ID() != 0 && id >= c.limits.Size-1 {
 		c.fail("command %d is outstanding, or beyond the credit", id)
 	}
 	c.open[id], c.unsent = cmd, append(c.unsent, cmd)
@@ -211,11 +241,15 @@ func (c *simConn) take(cmd *Command) {
 func (c *simConn) Flush() {
 	c.inUse("Flush")
 	for _, cmd := range c.unsent {
-		a := &arrival{entry: cmd.Entry, data: make([]byte, 0, cmd.Length)}
+		a := &arrival{entry: cmd.Entry, data: make([]byte, 0, cmd.Length), by: c.process.vm}
 		for _, p := range cmd.Pieces {
 			a.data = append(a.data, p.Data...)
 		}
 		if c.silent || c.broken != nil {
+			continue
+		}
+		if refusal := c.queue.Admit(&a.entry); refusal != spec.StatusOK {
+			c.respond(spec.NewCQE(a.entry.ID(), refusal, 0))
 			continue
 		}
 		delay := c.upTo(2 * time.Millisecond)
@@ -232,20 +266,35 @@ func (c *simConn) execute(a *arrival) {
 	if a.done {
 		return
 	}
+	op, isIO := a.entry.Opcode(), c.queue.ID() != 0 && a.entry.Opcode() != spec.OpFabrics
+	if isIO && op <= spec.IODataset && c.now < c.stalledUntil {
+		// A disk that recovers runs what it holds in any order.
+		c.after(c.stalledUntil-c.now+c.upTo(2*time.Second), func() { c.execute(a) })
+		return
+	}
 	a.done = true
+	defer c.deliverEvents()
 	if c.answer != nil {
 		if status := c.answer(c.queue.ID(), &a.entry); status != spec.StatusOK {
+			c.queue.Forget(&a.entry)
 			c.respond(spec.NewCQE(a.entry.ID(), status, 0))
 			return
 		}
 	}
 	cqe, completed := c.queue.Execute(&a.entry, a.data)
-	if c.queue.ID() != 0 && a.entry.Opcode() != spec.OpFabrics && c.executed != nil {
+	if isIO && c.control && op != spec.IOReservationReport {
+		c.trace("control", c.name, op, a.entry[40], a.data[:min(len(a.data), 16)], completed, cqe.Status(), "ghost", c.closed)
+	} else if isIO && !c.control {
 		lba, blocks := a.entry.Range()
-		c.trace("execute", c.name, a.entry.Opcode(), lba, blocks, "ghost", c.closed)
-		c.executed(&a.entry)
+		c.trace("execute", c.name, op, lba, blocks, cqe.Status(), "ghost", c.closed)
+		if c.executed != nil {
+			c.executed(&a.entry)
+		}
+		if c.changed != nil && op != spec.IORead && op != spec.IOFlush && cqe.Status() == spec.StatusOK {
+			c.changed(a.by)
+		}
 	}
-	if cmd := c.open[a.entry.ID()]; cmd != nil && !cmd.ToTarget {
+	if cmd := c.open[c.slot(a.entry.ID())]; cmd != nil && !cmd.ToTarget {
 		data := a.data
 		for _, p := range cmd.Pieces {
 			data = data[copy(p.Data, data):]
@@ -254,7 +303,6 @@ func (c *simConn) execute(a *arrival) {
 	if completed {
 		c.respond(cqe)
 	}
-	c.deliverEvents()
 }
 
 func (c *simConn) respond(cqe spec.CQE) {
@@ -272,7 +320,7 @@ func (c *simConn) Poll(done []Completion) (int, error) {
 	c.inUse("Poll")
 	n := copy(done, c.inbox)
 	for _, over := range c.inbox[:n] {
-		if id := int((*spec.CQE)(&over.Entry).ID()); id < len(c.open) {
+		if id := c.slot((*spec.CQE)(&over.Entry).ID()); id < len(c.open) {
 			c.open[id] = nil
 		}
 	}
@@ -296,16 +344,20 @@ func (c *simConn) Close() error {
 	return nil
 }
 
-// hangUp leaves the target's unfinished commands to run as late as it may: it needs
+// abandon leaves the target's unfinished commands to run as late as it may: it needs
 // three keep-alive timeouts to notice that the host is gone.
-func (c *simConn) hangUp() {
-	promise := 3 * c.queue.KeepAlive()
+func (c *simConn) abandon() {
+	promise := cmp.Or(c.ghostTime, 3*c.queue.KeepAlive())
 	for _, old := range c.pending {
 		ghost := *old
 		if old.done = true; !ghost.done && c.queue.ID() != 0 {
 			c.after(promise-c.upTo(promise), func() { c.execute(&ghost) })
 		}
 	}
+}
+
+func (c *simConn) hangUp() {
+	c.abandon()
 	c.closed = true
 	clear(c.open)
 	c.queue.Disconnect()

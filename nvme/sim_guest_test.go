@@ -7,12 +7,32 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/layer"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sector512"
 )
+
+// vm is one QEMU process. A migration makes another.
+type vm struct {
+	name    string
+	rings   [][]*operation // the open requests, as the inflight area has them
+	resumed bool           // the area has been used
+	areaRun uint64
+	budget  int // requests yet to be made
+
+	paused, dead bool
+	stopped      func() // called once its rings have stopped for a pause
+	displaced    bool   // another has written since it did
+	rivalled     bool   // another has run during its life
+}
+
+func (v *vm) idle() bool {
+	return v.budget == 0 && !slices.ContainsFunc(v.rings, func(ops []*operation) bool { return len(ops) > 0 })
+}
 
 // life is one process of the simulated sidecar.
 type life struct {
 	*scenario
+	socket   *socket
 	process  *process
 	host     *Host
 	sleeper  sleeper
@@ -20,7 +40,6 @@ type life struct {
 	running  int // workers
 	replayed int // workers that have submitted their replays
 
-	stopAt  instant // when the rings were told to stop; 0 while they run
 	exiting bool
 	exited  bool
 }
@@ -28,10 +47,10 @@ type life struct {
 // run does what the vhost-user server does with a disk.
 func (l *life) run() {
 	var dialers []Dialer
-	for _, link := range l.links {
+	for _, link := range l.socket.machine.links {
 		dialers = append(dialers, simDialer{link, l.process})
 	}
-	h, err := open(context.Background(), l.process, dialers, l.options)
+	h, err := open(context.Background(), l.process, dialers, l.optionsOf(l.socket))
 	if err == nil {
 		l.host, err = h, h.Ready(context.Background())
 	}
@@ -39,68 +58,89 @@ func (l *life) run() {
 		l.fail("open: %v", err)
 		return
 	}
-	var dev block.Device = h
+	dev := layer.Device{Device: h}
 	if l.emulate {
-		dev = sector512.Wrap(h)
+		dev.Device = sector512.Wrap(h)
 	}
 	for !l.exiting {
-		l.serve(dev)
-		if l.exiting {
-			break
+		if v := l.socket.vm; v == nil || v.paused {
+			l.sleeper.Sleep(never)
+		} else {
+			l.session(dev, v)
 		}
-		// The end of a migration: nothing of ours may land from here on.
-		_ = dev.(block.Fencer).Settle(context.Background())
-		l.trace("handed over")
-		l.model.overwrite()
-		l.stopAt = 0
 	}
 	_ = h.Close()
 	l.exited = true
 }
 
-// serve runs the workers until they are told to stop.
-func (l *life) serve(dev block.Device) {
-	if err := dev.(block.Starter).Start(); err != nil {
+// session serves a VM until it or this process ends.
+func (l *life) session(dev layer.Device, v *vm) {
+	l.process.vm = v
+	lastRun, resumed := v.areaRun, v.resumed
+	v.areaRun, v.resumed = dev.Run(), true
+	l.process.preempt()
+	dev.Attach(block.Client{Resumed: resumed, Run: lastRun, Gone: func() bool { return v.dead }})
+	for !l.exiting && !v.dead {
+		if v.paused {
+			l.handOver(v)
+			l.sleeper.Sleep(never)
+			continue
+		}
+		l.serve(dev, v, lastRun)
+		if lastRun = 0; l.exiting || v.dead {
+			dev.Detach(!v.dead)
+			dev.Stop()
+			return
+		}
+		_ = dev.Settle(context.Background())
+		dev.Stop()
+	}
+	dev.Detach(!v.dead)
+}
+
+// handOver is the reply to the last GET_VRING_BASE.
+func (l *life) handOver(v *vm) {
+	if then := v.stopped; then != nil {
+		v.stopped = nil
+		l.after(0, then)
+	}
+}
+
+// serve runs the workers until the VM's rings stop.
+func (l *life) serve(dev layer.Device, v *vm, lastRun uint64) {
+	if err := dev.Start(); err != nil {
 		l.fail("start: %v", err)
 	}
 	l.workers, l.replayed = nil, 0
-	for ring := range l.rings {
+	for ring := range v.rings {
 		s, _ := l.process.NewSleeper()
 		l.workers = append(l.workers, s)
 		l.running++
 		l.process.Go(func() {
-			l.work(dev, ring, s)
+			l.work(dev, v, ring, s)
 			l.running--
 			l.sleeper.Wake()
 		})
 	}
-	for l.replayed < len(l.rings) {
+	for l.replayed < len(v.rings) {
 		l.sleeper.Sleep(never)
 	}
-	if fencer := dev.(block.Fencer); l.areaRun != fencer.Run() {
-		if l.areaRun != 0 {
-			fencer.Recovered(l.areaRun)
-		}
-		l.process.preempt()
-		l.areaRun = fencer.Run()
+	if lastRun != 0 {
+		dev.Recovered(lastRun)
 	}
 	for l.running > 0 {
 		l.sleeper.Sleep(never)
 	}
-	dev.(block.Starter).Stop()
 }
 
-func (l *life) stop(exit bool) {
-	l.exiting = l.exiting || exit
-	if l.stopAt == 0 {
-		l.stopAt = l.now
-	}
-	for _, w := range l.workers {
-		w.Wake()
+// wake follows every change of the VM, or of exiting.
+func (l *life) wake() {
+	for _, s := range append(l.workers, l.sleeper) {
+		s.Wake()
 	}
 }
 
-func (l *life) work(dev block.Device, ring int, s sleeper) {
+func (l *life) work(dev block.Device, v *vm, ring int, s sleeper) {
 	q, err := dev.OpenQueue(s)
 	if err != nil {
 		l.fail("open a queue: %v", err)
@@ -113,21 +153,22 @@ func (l *life) work(dev block.Device, ring int, s sleeper) {
 			req := op.Request
 			req.Flags |= flags
 			reqs, open[&req] = append(reqs, &req), op
-			l.trace("submit", ring, op.start, op.Op, op.Offset/sectorBytes, op.Length/sectorBytes, flags)
+			l.trace("submit", v.name, ring, op.start, op.Op, op.Offset/sectorBytes, op.Length/sectorBytes, flags)
 		}
 		q.Submit(reqs)
 	}
-	submit(l.rings[ring], block.Replay)
+	submit(v.rings[ring], block.Replay)
 	l.replayed++
 	l.sleeper.Wake()
 
 	var done [4]*block.Request
-	for next, canceledAt := l.now, never; l.stopAt == 0 || len(open) > 0; {
-		if l.stopAt != 0 && canceledAt == never {
+	stopping := func() bool { return l.exiting || v.paused || v.dead }
+	for next, canceledAt := l.now, never; canceledAt == never || len(open) > 0; {
+		if stopping() && canceledAt == never {
 			canceledAt = l.now
 			q.Cancel(func(*block.Request) bool { return true })
-		} else if l.stopAt == 0 && l.now >= next {
-			submit(l.fetch(ring), 0)
+		} else if !stopping() && l.now >= next {
+			submit(l.fetch(v, ring), 0)
 			next = l.now + l.upTo(time.Second)
 		}
 		n := q.Poll(done[:])
@@ -136,15 +177,15 @@ func (l *life) work(dev block.Device, ring int, s sleeper) {
 				l.fail("a request completed twice")
 				return
 			}
-			l.complete(ring, open[req], req.Err)
+			l.complete(v, ring, open[req], req.Err, canceledAt != never)
 			delete(open, req)
 		}
-		if l.now-canceledAt > cancelTime+200*time.Millisecond {
+		if l.now-max(canceledAt, l.process.frozenUntil) > cancelTime+200*time.Millisecond {
 			l.fail("canceled requests were still open after %v", l.now-canceledAt)
 		}
-		if l.process.preempt(); n == 0 && (l.stopAt == 0 || len(open) > 0) {
+		if l.process.preempt(); n == 0 && (!stopping() || len(open) > 0 && canceledAt != never) {
 			wait := q.Arm()
-			if l.stopAt == 0 && l.budget > 0 {
+			if !stopping() && v.budget > 0 {
 				wait = min(wait, next-l.now)
 			}
 			s.Sleep(wait)
@@ -156,13 +197,13 @@ func (l *life) work(dev block.Device, ring int, s sleeper) {
 }
 
 // fetch makes up a batch of requests, which may overlap anything.
-func (l *life) fetch(ring int) (ops []*operation) {
+func (l *life) fetch(v *vm, ring int) (ops []*operation) {
 	unit := uint64(l.model.ns.BlockSize)
 	if l.emulate && !l.oneIn(3) {
 		unit = sectorBytes
 	}
-	for n := l.IntN(5); n > 0 && l.budget > 0; n-- {
-		l.budget--
+	for n := l.IntN(5); n > 0 && v.budget > 0; n-- {
+		v.budget--
 		op := new(operation)
 		op.Op = []block.Op{
 			block.OpWrite, block.OpWrite, block.OpWrite, block.OpWrite, block.OpRead, block.OpRead,
@@ -180,22 +221,24 @@ func (l *life) fetch(ring int) (ops []*operation) {
 			}
 		}
 		l.model.begin(op)
-		ops, l.rings[ring] = append(ops, op), append(l.rings[ring], op)
+		ops, v.rings[ring] = append(ops, op), append(v.rings[ring], op)
 	}
 	return ops
 }
 
-func (l *life) complete(ring int, op *operation, err error) {
+func (l *life) complete(v *vm, ring int, op *operation, err error, wasCanceled bool) {
 	l.trace("complete", op.start, err)
 	if slices.ContainsFunc(l.links, func(link *link) bool { return link.reaches(op.buffer) }) {
 		l.fail("request %d ended while the target could reach its memory", op.start)
 	}
 	switch canceled := errors.Is(err, block.ErrCanceled); {
-	case canceled && l.stopAt == 0, err != nil && !canceled && !l.mayFail:
+	case v.dead:
+		return
+	case canceled && !wasCanceled, err != nil && !canceled && !l.mayFail:
 		l.fail("request %d failed: %v", op.start, err)
 	case canceled && l.exiting:
 		return // it stays marked for the next process
 	}
 	l.model.finish(op, err == nil)
-	l.rings[ring] = slices.DeleteFunc(l.rings[ring], func(other *operation) bool { return other == op })
+	v.rings[ring] = slices.DeleteFunc(v.rings[ring], func(other *operation) bool { return other == op })
 }

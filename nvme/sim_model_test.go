@@ -37,6 +37,7 @@ type model struct {
 	clock    int
 	versions [][]version // by sector
 	seen     []uint64    // on the target
+	writer   *vm         // that changed it last
 }
 
 func newModel(w *world, ns *faketarget.Namespace) *model {
@@ -112,11 +113,13 @@ func (m *model) inspect() {
 	}
 }
 
-// overwrite plays another host, that takes the disk over and writes all of it.
-func (m *model) overwrite() {
-	op := &operation{Request: block.Request{Op: block.OpWrite, Length: m.ns.Size}, buffer: make([]byte, m.ns.Size)}
-	m.begin(op)
-	m.ns.Write(0, op.buffer)
-	m.inspect()
-	m.finish(op, true)
+// noteWriter checks that VMs have the disk one after the other, and never again.
+func (m *model) noteWriter(v *vm) {
+	if v.displaced {
+		m.fail("%s wrote after %s had", v.name, m.writer.name)
+	}
+	if m.writer != nil && m.writer != v {
+		m.writer.displaced = true
+	}
+	m.writer = v
 }

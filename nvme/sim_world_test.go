@@ -7,6 +7,7 @@ import (
 	"hash/fnv"
 	"io/fs"
 	"iter"
+	"maps"
 	"math/rand/v2"
 	"time"
 )
@@ -20,6 +21,10 @@ type world struct {
 	serial int
 	files  map[string][]byte
 	full   bool // the file system is
+	locks  map[string]*simLock
+	links  []*link
+	// stalledUntil is when the target's disk moves again.
+	stalledUntil instant
 
 	failure error
 	verbose bool
@@ -47,7 +52,7 @@ func (h *eventHeap) Pop() any {
 }
 
 func newWorld(seed uint64) *world {
-	return &world{Rand: rand.New(rand.NewPCG(seed, 0)), now: time.Hour, files: map[string][]byte{}}
+	return &world{Rand: rand.New(rand.NewPCG(seed, 0)), now: time.Hour, files: map[string][]byte{}, locks: map[string]*simLock{}}
 }
 
 func (w *world) after(d time.Duration, run func()) {
@@ -103,6 +108,11 @@ type process struct {
 	all     []*coroutine
 	// dying is called in the middle of a store, to crash there.
 	dying func()
+
+	frozenUntil instant
+	suspended   time.Duration // for which its clock has stood still
+	bootedAt    instant       // of its machine
+	vm          *vm           // that it serves
 }
 
 type coroutine struct {
@@ -114,8 +124,9 @@ type coroutine struct {
 
 var errKilled = errors.New("killed")
 
-func (p *process) Now() instant { return p.now }
-func (p *process) Boot() string { return "first" }
+func (p *process) Now() instant          { return p.now - p.suspended }
+func (p *process) Uptime() time.Duration { return p.now - p.bootedAt }
+func (p *process) Boot() string          { return fmt.Sprint("boot at ", p.bootedAt) }
 
 func (p *process) Go(f func()) {
 	c := new(coroutine)
@@ -135,7 +146,11 @@ func (p *process) Go(f func()) {
 func (p *process) resume(c *coroutine, d time.Duration) {
 	nap := c.naps
 	p.after(d, func() {
-		if !p.dead && c.naps == nap {
+		switch {
+		case p.dead || c.naps != nap:
+		case p.now < p.frozenUntil:
+			p.resume(c, p.frozenUntil-p.now+p.upTo(time.Millisecond))
+		default:
 			c.naps++
 			p.running = c
 			c.next()
@@ -170,6 +185,7 @@ func (p *process) kill() {
 	for _, c := range p.all {
 		c.stop()
 	}
+	maps.DeleteFunc(p.locks, func(_ string, l *simLock) bool { return l.process == p })
 }
 
 func (p *process) Load(path string) ([]byte, error) {
@@ -191,6 +207,43 @@ func (p *process) Store(path string, data []byte) error {
 		p.after(0, p.dying)
 		panic(errKilled)
 	}
+	return nil
+}
+
+func (*process) CheckLockDir(string) error { return nil }
+
+func (p *process) OpenLock(path string) (lockFile, error) {
+	if p.files[path] == nil {
+		p.files[path] = make([]byte, 2*noteBytes)
+	}
+	return &simLock{p, path, p.files[path]}, nil
+}
+
+type simLock struct {
+	process *process
+	path    string
+	data    []byte
+}
+
+func (l *simLock) ReadAt(p []byte, at int64) (int, error)  { return copy(p, l.data[at:]), nil }
+func (l *simLock) WriteAt(p []byte, at int64) (int, error) { return copy(l.data[at:], p), nil }
+func (l *simLock) Deleted() bool                           { return !sameArray(l.data, l.process.files[l.path]) }
+
+func (l *simLock) TryLock() (bool, error) {
+	if holder := l.process.locks[l.path]; holder == nil || holder.Deleted() {
+		l.process.locks[l.path] = l
+	}
+	return l.process.locks[l.path] == l, nil
+}
+
+func (l *simLock) Unlock() {
+	if l.process.locks[l.path] == l {
+		delete(l.process.locks, l.path)
+	}
+}
+
+func (l *simLock) Close() error {
+	l.Unlock()
 	return nil
 }
 

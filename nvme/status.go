@@ -1,6 +1,8 @@
 package nvme
 
 import (
+	"cmp"
+	"math"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -15,14 +17,67 @@ const (
 	StateFailed     = "failed"   // requests fail for want of one
 )
 
+// The values of [WriterStatus.Protection].
+const (
+	ProtectionReservation = "reservation" // the target refuses others' writes
+	ProtectionLock        = "lock"        // only sidecars on this host are kept off
+	ProtectionNone        = "none"
+)
+
+// The values of [WriterStatus.State].
+const (
+	WriterIdle    = "idle" // no VM needs the volume
+	WriterWaiting = "waiting"
+	WriterHeld    = "held"
+	WriterLost    = "lost" // somebody else may have written since the VM did
+)
+
+// The values of [Status.Durability].
+const (
+	DurabilityNoCache   = "no-cache" // the target reports no volatile cache
+	DurabilityFUA       = "fua"
+	DurabilityFlush     = "flush" // before each write is acknowledged
+	DurabilityWriteback = "writeback"
+)
+
+// The values of [Status.LateWrites].
+const (
+	LateWritesDrain = "drain" // by Preempt and Abort
+	LateWritesTimer = "timer"
+)
+
+func lateWrites(drain bool) string {
+	if drain {
+		return LateWritesDrain
+	}
+	return LateWritesTimer
+}
+
+// WriterStatus is the host's right to write.
+type WriterStatus struct {
+	Protection string `json:"protection"`
+	State      string `json:"state"`
+	Key        string `json:"key"`   // our reservation key, if we have one
+	Other      string `json:"other"` // who has the volume, or wants it, in words
+	// Problem is set while a running VM's I/O is held for want of the volume.
+	Problem string `json:"problem"`
+}
+
 // Status is a host's state at one moment.
 type Status struct {
-	Subsystem   string        `json:"subsystem"`
-	HostNQN     string        `json:"host_nqn"`
-	NamespaceID uint32        `json:"namespace_id"`
-	State       string        `json:"state"`
-	Paths       []PathStatus  `json:"paths"`
-	Fences      []FenceStatus `json:"fences"`
+	Subsystem   string       `json:"subsystem"`
+	HostNQN     string       `json:"host_nqn"`
+	NamespaceID uint32       `json:"namespace_id"`
+	Volume      VolumeID     `json:"volume"`
+	HostID      string       `json:"host_id"`
+	State       string       `json:"state"`
+	Writer      WriterStatus `json:"writer"`
+	// Durability is how a write gets past the target's cache, and LateWrites what ends
+	// a fence. Both are empty while no path is connected.
+	Durability string        `json:"durability"`
+	LateWrites string        `json:"late_writes"`
+	Paths      []PathStatus  `json:"paths"`
+	Fences     []FenceStatus `json:"fences"`
 	Counters
 }
 
@@ -62,6 +117,9 @@ type FenceStatus struct {
 	Offset           uint64  `json:"offset"`
 	Length           uint64  `json:"length"`
 	RemainingSeconds float64 `json:"remaining_seconds"`
+	// Unconfirmed is set while it cannot expire, because the target's disk has not
+	// answered since, or the write has yet to be drained.
+	Unconfirmed bool `json:"unconfirmed"`
 }
 
 // tally is one worker's counters, on cache lines of their own.
@@ -81,20 +139,24 @@ func (h *Host) Status() Status {
 	s := Status{
 		Subsystem: h.Subsystem, HostNQN: h.HostNQN, NamespaceID: h.NamespaceID,
 		State: StateLive, Fences: []FenceStatus{}, Counters: h.counters(),
+		Volume: h.Volume, HostID: h.initiator.hostID.String(), Writer: h.writerStatus(),
 	}
 	for _, p := range h.paths {
 		if !p.removed {
 			s.Paths = append(s.Paths, p.status(v))
 		}
+		if c := p.controller; c != nil && (s.Durability == "" || len(v.usable) > 0 && c == v.usable[0]) {
+			s.Durability, s.LateWrites = c.durability(), lateWrites(v.reserved && c.drains && h.hostIDMode == ownID)
+		}
 	}
 	for _, f := range h.fences.standing(now) {
-		if f.run != 0 {
+		if f.length == math.MaxInt64 {
 			f.length = h.info.Size
 		}
-		s.Fences = append(s.Fences, FenceStatus{f.offset, f.length, (f.until - now).Seconds()})
+		s.Fences = append(s.Fences, FenceStatus{f.offset, f.length, max(f.until-now, 0).Seconds(), f.end() == never})
 	}
 	if h.ns != nil {
-		s.NamespaceID = h.ns.id
+		s.NamespaceID, s.Volume = h.volume.NamespaceID, cmp.Or(h.Volume, h.volume.ID)
 	}
 	switch {
 	case h.ns == nil:
@@ -109,6 +171,32 @@ func (h *Host) Status() Status {
 	return s
 }
 
+// writerStatus needs h.mu.
+func (h *Host) writerStatus() WriterStatus {
+	o := &h.own
+	s := WriterStatus{Protection: ProtectionLock, State: WriterIdle}
+	switch {
+	case !h.exclusive():
+		return WriterStatus{Protection: ProtectionNone, State: WriterIdle}
+	case o.attached && o.claim.State == claimLost:
+		s.State, s.Other = WriterLost, o.claim.Taker
+	case o.held:
+		s.State, s.Other = WriterHeld, o.other
+	case o.running:
+		s.State, s.Other = WriterWaiting, o.other
+	}
+	if h.reserving {
+		s.Protection = ProtectionReservation
+	}
+	if h.key != 0 {
+		s.Key = h.key.String()
+	}
+	if o.running && !o.held {
+		s.Problem = o.problem
+	}
+	return s
+}
+
 func (p *path) status(v *view) PathStatus {
 	s := PathStatus{
 		Transport: p.dialer.Transport(), Address: p.dialer.Address(),
@@ -116,7 +204,7 @@ func (p *path) status(v *view) PathStatus {
 	}
 	problem := p.problem
 	if c := p.controller; c != nil && c.lost == nil {
-		s.State, s.ANA, s.ControllerID = StateLive, c.ana.String(), c.id
+		s.State, s.ANA, s.ControllerID = StateLive, c.ana.String(), c.number
 		s.Active, problem = slices.Contains(v.usable[:v.best], c), c.absent
 	} else if p.failed {
 		s.State = StateFailed

@@ -9,8 +9,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/poller"
 )
 
-// instant is a time since the machine booted, so that it means the same to the
-// next process.
+// instant is a time on this process's clock, which stands still in a suspend.
 type instant = time.Duration
 
 const never instant = block.Forever
@@ -18,11 +17,21 @@ const never instant = block.Forever
 // after adds without overflowing.
 func after(t instant, d time.Duration) instant { return t + min(d, never-t) }
 
+// when is the time for a wait that ends on a condition.
+func when(ready bool) instant {
+	if ready {
+		return 0
+	}
+	return never
+}
+
 // system is all that the host needs of the world, besides its transports. Tests
 // replace it to simulate time, so the host blocks only in a sleeper or in Dial,
 // and never with a lock held.
 type system interface {
 	Now() instant
+	// Uptime goes on in a suspend, and means the same to the next process.
+	Uptime() time.Duration
 	Go(func())
 	NewSleeper() (sleeper, error)
 	// Boot differs after each reboot.
@@ -30,6 +39,9 @@ type system interface {
 	// Load returns fs.ErrNotExist for a missing file. Store replaces one whole.
 	Load(path string) ([]byte, error)
 	Store(path string, data []byte) error
+	// CheckLockDir and OpenLock create what is missing.
+	CheckLockDir(dir string) error
+	OpenLock(path string) (lockFile, error)
 }
 
 // sleeper is where a control loop waits.
@@ -40,15 +52,21 @@ type sleeper interface {
 }
 
 type realSystem struct {
-	stateFiles
+	files
 	started time.Time
 	uptime  instant
 }
 
 func newRealSystem() *realSystem {
+	s := &realSystem{started: time.Now()}
+	s.uptime = s.Uptime()
+	return s
+}
+
+func (*realSystem) Uptime() time.Duration {
 	var uptime unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime)
-	return &realSystem{started: time.Now(), uptime: instant(uptime.Nano())}
+	return time.Duration(uptime.Nano())
 }
 
 // Now avoids the system call that reading CLOCK_BOOTTIME would be.

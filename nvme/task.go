@@ -28,12 +28,14 @@ type task struct {
 	// Buffers that outlive the request.
 	resolved, joined []Piece
 	flushLanes       []*lane
+	members          []*task // the writes that share this flush
 }
 
 // errand is the part of a task that starts afresh with each request.
 type errand struct {
 	req      *block.Request
 	owner    owner
+	group    *flushGroups // set on a flush that writes share
 	canceled bool
 	stalled  bool // counted as a stall
 	fenced   bool // counted as held by a fence
@@ -52,7 +54,8 @@ type attempt struct {
 	cursor   cursor // of a read or write
 	issued   uint64 // bytes that have a command
 	flushes  []*lane
-	flushing bool // the data is written, and flushes make it durable
+	flushing bool // it has flushes to send, and no data
+	flushed  bool // its data is written, and a shared flush has followed
 	open     int  // commands outstanding
 	failure  error
 	failedOn *controller
@@ -70,8 +73,19 @@ func (q *queue) newTask(req *block.Request) *task {
 }
 
 func (q *queue) finish(t *task, err error) {
+	if t.group != nil {
+		q.endGroup(t, errLost) // it was canceled
+		return
+	}
 	t.req.Err = err
 	q.done.Push(t.req)
+	if t.owner != 0 {
+		q.replays = append(q.replays, replayResult{t.owner, err == nil})
+	}
+	q.recycle(t)
+}
+
+func (q *queue) recycle(t *task) {
 	if t.errand = (errand{}); len(t.flushLanes) > 0 {
 		clear(t.flushLanes)
 		t.flushLanes = t.flushLanes[:0]
@@ -88,11 +102,7 @@ func (q *queue) fencedUntil(t *task) instant {
 	if len(q.view.fences) == 0 || !t.req.Op.Modifies() {
 		return 0
 	}
-	self := t.owner
-	if t.req.Flags&block.Merged != 0 {
-		self = 0
-	}
-	return q.view.fences.holdsUntil(t.req.Offset, t.req.Length, self)
+	return q.view.fences.holdsUntil(t.req.Offset, t.req.Length, t.owner, t.req.Flags&block.Merged != 0)
 }
 
 // hold sets a task aside, if it may not start yet.
@@ -132,21 +142,20 @@ func (q *queue) reap(l *lane) {
 	for i := range n {
 		done := &q.completions[i]
 		cqe := (*spec.CQE)(&done.Entry)
-		id := int(cqe.ID())
-		if id >= len(l.commands) || l.commands[id].task == nil && l.commands[id].express == nil {
-			err = unknownCommand(id)
+		cmd, result := l.find(cqe.ID()), done.Err
+		if cmd == nil {
+			err = unknownCommand(cqe.ID())
 			break
 		}
-		cmd, result := &l.commands[id], done.Err
 		if req := cmd.express; req != nil {
-			if result == nil && cqe.Status().Code() == spec.StatusOK {
-				if cmd.ToTarget && q.staysCached(req, l.controller) {
+			if result == nil && cqe.Status().Code() == spec.StatusOK && (!cmd.ToTarget || !l.controller.needsFlush(req)) {
+				if cmd.ToTarget && l.controller.staysCached(req) {
 					l.controller.markUnflushed()
 				}
 				cmd.express, req.Err = nil, nil
 				zeroCopy += req.Length
 				q.expressed--
-				l.free.Push(cmd)
+				l.recycle(cmd)
 				q.done.Push(req)
 				continue
 			}
@@ -175,11 +184,11 @@ func (q *queue) reap(l *lane) {
 // complete frees a command that is over.
 func (q *queue) complete(l *lane, cmd *command, err error) {
 	t, c := cmd.task, l.controller
-	if err != nil && cmd.cleans || err == nil && q.staysCached(t.req, c) && cmd.modifies() {
+	if err != nil && cmd.cleans || err == nil && c.staysCached(t.req) && cmd.modifies() {
 		c.markUnflushed()
 	}
 	cmd.task, cmd.cleans = nil, false
-	l.free.Push(cmd)
+	l.recycle(cmd)
 	t.open--
 	if err != nil && t.failure == nil {
 		t.failure, t.failedOn = err, c
@@ -189,18 +198,6 @@ func (q *queue) complete(l *lane, cmd *command, err error) {
 		q.abort(t, err)
 	case q.current != t && t.open == 0:
 		q.endAttempt(t)
-	}
-}
-
-// staysCached tells whether a change that succeeded leaves data in a volatile cache.
-func (q *queue) staysCached(req *block.Request, c *controller) bool {
-	return q.host.Writeback && c.identity.VolatileCache && req.Flags&block.Durable == 0
-}
-
-// markUnflushed spares the other workers a store, if it can.
-func (c *controller) markUnflushed() {
-	if !c.unflushed.Load() {
-		c.unflushed.Store(true)
 	}
 }
 
@@ -224,18 +221,18 @@ func (q *queue) endAttempt(t *task) {
 
 // settle decides what follows an attempt.
 func (q *queue) settle(t *task) {
-	// Linux's target ignores FUA on a zeroing. The flush must reach the same
-	// controller, as proof that the target kept its power in between.
-	unflushed := t.req.Op == block.OpWriteZeroes && !t.flushing && t.failure == nil && q.durable(t.req, t.lane)
+	unflushed := t.failure == nil && !t.flushing && !t.flushed && t.lane.controller.needsFlush(t.req)
 	switch {
+	case t.group != nil && errors.Is(t.failure, block.ErrCanceled):
+		q.endGroup(t, errLost)
+	case t.group != nil:
+		q.endGroup(t, t.failure)
 	case t.failure == nil && !unflushed && q.fencedUntil(t) <= q.now:
 		q.finish(t, nil)
 	case t.canceled:
 		q.finish(t, block.ErrCanceled)
 	case unflushed:
-		t.flushLanes = append(t.flushLanes[:0], t.lane)
-		t.flushing, t.flushes = true, t.flushLanes
-		q.waiting.Push(t)
+		q.joinFlush(t)
 	default:
 		q.retry(t)
 	}
@@ -266,8 +263,9 @@ func (q *queue) judge(t *task, status spec.Status) (delay time.Duration, again b
 	c := t.failedOn
 	backoff := func(failures int) time.Duration { return min(5*time.Millisecond<<min(failures, 8), time.Second) }
 	switch {
-	case status.Code() == spec.StatusInvalidNamespace, status.PathRelated() && !status.Final():
-		// The control loop finds out whether the namespace is gone for good.
+	case status.Code() == spec.StatusInvalidNamespace, status.PathRelated() && !status.Final(),
+		status.Code() == spec.StatusReserved && q.view.reserved:
+		// The control loops find out whether the namespace is gone for good, or taken.
 		q.host.doubt(c)
 		if t.pathRetries++; t.pathRetries > 1 {
 			delay = backoff(t.pathRetries)
@@ -278,6 +276,9 @@ func (q *queue) judge(t *task, status spec.Status) (delay time.Duration, again b
 		q.host.lose(c, status)
 	case status.Final():
 		return 0, false
+	case status.Code() == spec.StatusInternal && q.view.reserved:
+		// Linux's target answers so while it drains a host that is being preempted.
+		q.host.doubt(c)
 	}
 	t.retries++
 	if i := status.RetryDelay(); i > 0 {

@@ -18,8 +18,8 @@ type Dialer interface {
 	Address() string
 }
 
-// QueueSpec is what the host asks of a new queue. The last two fields come
-// from Identify Controller, and are zero for the admin queue.
+// QueueSpec is what the host asks of a new queue. CapsuleBytes and Descriptors
+// come from Identify Controller, and are zero for the admin queue.
 type QueueSpec struct {
 	ID           uint16 // 0 for the admin queue
 	ControllerID uint16 // 0 for the admin queue
@@ -27,6 +27,10 @@ type QueueSpec struct {
 
 	CapsuleBytes int // data that the target takes in a command capsule
 	Descriptors  int // keyed descriptors that it takes in one command (MSDBD)
+
+	// Control marks an I/O queue for the host's own few commands. They copy their
+	// data, and move one block at most.
+	Control bool
 }
 
 // Limits is what a queue can carry, given the target and the local device. It
@@ -41,6 +45,10 @@ type Limits struct {
 	// CopyBelow is the size under which copying a command's data costs less
 	// than the command does. 0 copies nothing that can be addressed.
 	CopyBelow int
+	// Generations lets a command identifier use all 16 bits. Only the low ones, as
+	// many as Size needs, then name its slot; the others change with each use, so
+	// that a repeated completion cannot pass for that of the slot's next command.
+	Generations bool
 }
 
 // CopyReason says why bytes were copied.
@@ -94,8 +102,9 @@ const (
 // Command is one NVMe command with its data.
 type Command struct {
 	// Entry is the submission queue entry, but for the data pointer (bytes 24
-	// to 39), which the transport fills in. Its command identifier is below
-	// Limits.Size, and is not reused until its completion has been returned.
+	// to 39), which the transport fills in. Its command identifier names a slot
+	// below Limits.Size (see Limits.Generations), which is not reused until its
+	// completion has been returned.
 	Entry    [64]byte
 	Transfer Transfer
 	ToTarget bool // the data's direction

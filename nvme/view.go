@@ -21,11 +21,21 @@ type view struct {
 	size      uint64        // the namespace's, which may have shrunk
 	fences    fenceSet
 	fencesEnd instant // when the last one falls
-	// checking is set while a controller is out of use only until it has been checked.
-	checking bool
+	sidelined []sidelined
+	reserved  bool // writes rely on our reservation
+	unclaimed bool // nobody has asked for the right to write yet
+	readOnly  bool
+	gone      func() bool // see [block.Client.Gone]
 	// Without a usable controller, requests fail from failAt on.
 	failAt  instant
 	failure error
+}
+
+// sidelined is a controller under writeback that is connected, but out of use.
+type sidelined struct {
+	*controller
+	checking bool    // only until it has been checked or flushed
+	until    instant // flushes wait for it
 }
 
 // usable and rank need Host.mu.
@@ -55,17 +65,29 @@ func (h *Host) change(f func()) {
 // needs h.mu.
 func (h *Host) publish() {
 	now, old := h.sys.Now(), h.view.Load()
-	h.fences = h.fences.standing(now)
-	v := &view{fences: h.fences, fencesEnd: h.fences.last()}
+	h.pruneFences(now)
+	h.followControllers(now)
+	v := &view{
+		fences: h.fences, fencesEnd: h.fences.last(), gone: h.own.client.Gone, readOnly: h.ReadOnly || h.own.client.ReadOnly,
+		reserved: h.reserving && h.exclusive(), unclaimed: !h.own.running && h.exclusive(),
+	}
+	if v.unclaimed {
+		v.fencesEnd = never // closes the express way
+	}
+	if h.own.hungUp || !h.own.attached {
+		v.gone = nil
+	}
 	for _, p := range h.paths {
 		c := p.controller
-		if c != nil && c.lost == nil {
-			// The largest, since another path may not have heard of growth yet.
-			v.size = max(v.size, c.size)
-			v.checking = v.checking || c.doubted
+		if c == nil || c.lost != nil {
+			continue
 		}
-		if c != nil && c.usable() {
+		// The largest, since another path may not have heard of growth yet.
+		v.size = max(v.size, c.size)
+		if c.usable() && h.admitsIO(c) {
 			v.usable = append(v.usable, c)
+		} else if c.writeback {
+			v.sidelined = append(v.sidelined, sidelined{c, c.doubted || c.flushing || c.usable(), c.flushDeadline()})
 		}
 	}
 	slices.SortStableFunc(v.usable, func(a, b *controller) int { return cmp.Compare(a.rank(), b.rank()) })
@@ -87,8 +109,38 @@ func (h *Host) publish() {
 			q.waiter.Wake()
 		}
 	}
+	h.wakeWatchers()
+}
+
+// wakeWatchers needs h.mu.
+func (h *Host) wakeWatchers() {
 	for _, s := range h.watchers {
 		s.Wake()
+	}
+}
+
+// followControllers updates what the host derives from its live controllers.
+func (h *Host) followControllers(now instant) {
+	var live, reachable, reserves bool
+	for _, p := range h.paths {
+		c := p.controller
+		if c == nil || c.lost != nil {
+			continue
+		}
+		live, reachable, reserves = true, reachable || c.usable(), reserves || c.reserves
+		if c.unusableSince = min(c.unusableSince, now); c.usable() {
+			c.unusableSince = never
+		}
+	}
+	if h.unreachableSince = min(h.unreachableSince, now); reachable {
+		h.unreachableSince = never
+	}
+	if live && reserves != h.reserving {
+		if h.reserving = reserves; !reserves {
+			h.Logger.Warn("the namespace no longer offers reservations, so nothing keeps other hosts from writing; turn them on again at the target")
+		}
+		h.own.held = false
+		h.own.requested++
 	}
 }
 
@@ -125,7 +177,10 @@ func (h *Host) failureTime() (instant, error) {
 		}
 	}
 	if h.FailTimeout != 0 && after(h.noPathSince, h.FailTimeout) < hopeless {
-		return after(h.noPathSince, h.FailTimeout), fmt.Errorf("%w (--fast-io-fail-tmo)", errNoPath)
+		if cause = errNoPath; h.own.running && !h.own.held && h.unreachableSince == never {
+			cause = errors.New("this VM does not have the volume")
+		}
+		return after(h.noPathSince, h.FailTimeout), fmt.Errorf("%w (--fast-io-fail-tmo)", cause)
 	}
 	return hopeless, cause
 }

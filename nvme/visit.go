@@ -16,13 +16,17 @@ func visit(ctx context.Context, sys system, d Dialer, opts Options, progress fun
 	if err != nil {
 		return err
 	}
+	return visitAs(ctx, sys, d, settings, initiator{hostID: settings.hostID}, progress, f)
+}
+
+func visitAs(ctx context.Context, sys system, d Dialer, settings *settings, as initiator, progress func(string), f func(*session) error) error {
 	sleeper, err := sys.NewSleeper()
 	if err != nil {
 		return err
 	}
 	defer sleeper.Close()
 	defer context.AfterFunc(ctx, sleeper.Wake)()
-	s := &session{settings: settings, sys: sys, dialer: d, sleeper: sleeper, interrupted: ctx.Err}
+	s := &session{settings: settings, sys: sys, dialer: d, sleeper: sleeper, interrupted: ctx.Err, initiator: as}
 	defer s.close()
 	defer s.shutDown()
 	if err := s.open(progress); err != nil {
@@ -35,7 +39,7 @@ func visit(ctx context.Context, sys system, d Dialer, opts Options, progress fun
 // reading or writing it. It calls progress with a line for each step that worked.
 func Probe(ctx context.Context, d Dialer, opts Options, progress func(step string)) (info block.Info, err error) {
 	err = visit(ctx, newRealSystem(), d, opts, progress, func(s *session) error {
-		c, err := s.newController(opts.NamespaceID)
+		c, err := s.newController(s.selector())
 		if err != nil {
 			return err
 		}
@@ -49,7 +53,7 @@ func Probe(ctx context.Context, d Dialer, opts Options, progress func(step strin
 		}
 		progress(fmt.Sprintf("an I/O queue takes %d commands; a fence would last %v", len(c.lanes[0].commands), c.fenceTime))
 		info = c.info(queues)
-		return c.closeLanes()
+		return c.closeQueues()
 	})
 	return info, err
 }

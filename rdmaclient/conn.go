@@ -39,11 +39,12 @@ type conn struct {
 	shape    shape
 	inline   int
 
-	control buffer // a capsule for each command, then the responses
-	pool    pool
-	pooled  int    // its share of Client.pooled
-	slots   []slot // by command identifier
-	inboxes []inbox
+	control  buffer // a capsule for each command, then the responses
+	pool     pool
+	pooled   int    // its share of Client.pooled
+	slots    []slot // by the low bits of the command identifier
+	slotMask uint16
+	inboxes  []inbox
 	// Windows take turns, which puts off the day when a key comes round again.
 	windows fifo.Queue[verbs.Window]
 
@@ -157,7 +158,7 @@ func (q *conn) equip(spec nvme.QueueSpec, size, poolSize int) (err error) {
 	}
 	q.limits = nvme.Limits{
 		Size: size, Descriptors: s.descriptors, DirectBytes: (nvmespec.MaxKeyedBytes + 1) / 2,
-		CopyBytes: q.pool.largest(),
+		CopyBytes: q.pool.largest(), Generations: true,
 	}
 	if s.Parts > 1 {
 		q.limits.CapsuleBytes, q.limits.CapsuleParts = spec.CapsuleBytes, s.Parts-1
@@ -171,6 +172,7 @@ func (q *conn) equip(spec nvme.QueueSpec, size, poolSize int) (err error) {
 	}
 	q.inline = q.qp.Inline()
 	q.sends, q.receives = make([]verbs.Work, 0, s.Sends), make([]verbs.Receive, 0, size)
+	q.slotMask = nvmespec.SlotMask(size)
 	q.slots, q.inboxes = make([]slot, size), make([]inbox, size)
 	q.places, q.pages = make([]place, size), make([]guestmem.Page, size)
 	windows := make([]verbs.Window, size*s.descriptors)

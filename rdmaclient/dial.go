@@ -101,7 +101,7 @@ func (q *conn) join(p profile, spec nvme.QueueSpec) (err error) {
 		return err
 	}
 	q.domain.conns = append(q.domain.conns, q)
-	if q.pooled = minPool; spec.ID != 0 {
+	if q.pooled = minPool; spec.ID != 0 && !spec.Control {
 		q.pooled = c.poolSize(q.shape.ringBytes())
 	}
 	c.pooled += uint64(q.pooled)

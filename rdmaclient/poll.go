@@ -84,11 +84,11 @@ func (q *conn) respond(c *verbs.Completion) error {
 	in := &q.inboxes[c.ID&idIndex]
 	response := *in.response
 	id := response.ID()
-	if int(id) >= len(q.slots) || q.slots[id].cmd == nil || q.slots[id].answered || q.slots[id].number > q.flushed {
+	s := q.awaiting(id)
+	if s == nil {
 		return fmt.Errorf("the target answered command %d, which is not outstanding", id)
 	}
 	q.expect(in)
-	s := &q.slots[id]
 	bound := s.windows
 	if c.Flags&(verbs.FlagInvalidated|q.domain.profile.revokedFlag) != 0 {
 		if len(bound) == 0 || bound[0].Key != c.Invalidated {
@@ -108,6 +108,19 @@ func (q *conn) respond(c *verbs.Completion) error {
 		q.finish(s)
 	}
 	return nil
+}
+
+// awaiting returns the slot of a command that was sent and has no response yet, or nil.
+func (q *conn) awaiting(id uint16) *slot {
+	index := int(id & q.slotMask)
+	if index >= len(q.slots) {
+		return nil
+	}
+	s := &q.slots[index]
+	if s.cmd == nil || s.answered || s.number > q.flushed || (*nvmespec.SQE)(&s.cmd.Entry).ID() != id {
+		return nil
+	}
+	return s
 }
 
 // finish ends a command that has its response, and that the NIC is done with.

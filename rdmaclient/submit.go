@@ -27,7 +27,7 @@ func (q *conn) sendRoom() int { return q.shape.Sends - int(q.queued-q.retired) -
 // Submit implements nvme.Conn.
 func (q *conn) Submit(cmd *nvme.Command) bool {
 	id := (*nvmespec.SQE)(&cmd.Entry).ID()
-	s := &q.slots[id]
+	s := &q.slots[id&q.slotMask]
 	inCapsule := cmd.Transfer == nvme.Capsule || cmd.Transfer == nvme.Copy && cmd.ToTarget && cmd.Length <= q.limits.CapsuleBytes
 	keys := 0
 	switch {

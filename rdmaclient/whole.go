@@ -22,7 +22,7 @@ func (q *conn) SubmitWhole(batch []nvme.Whole) int {
 	}
 	for i, p := range q.places[:intact] {
 		cmd := batch[i].Command
-		s := &q.slots[(*nvmespec.SQE)(&cmd.Entry).ID()]
+		s := &q.slots[(*nvmespec.SQE)(&cmd.Entry).ID()&q.slotMask]
 		sgl := s.begin(cmd)
 		if s.held = p.reg; cmd.Transfer == nvme.Capsule {
 			w := q.sendWithData(s, sgl)

@@ -44,7 +44,10 @@ func (c *Call) Execute() (cqe spec.CQE, completed bool) {
 }
 
 // Fail answers the command without executing it.
-func (c *Call) Fail(status spec.Status) { c.Respond(spec.NewCQE(c.Entry.ID(), status, 0)) }
+func (c *Call) Fail(status spec.Status) {
+	c.Listener.server.Do(func(*Subsystem) { c.connection.queue.Forget(&c.Entry) })
+	c.Respond(spec.NewCQE(c.Entry.ID(), status, 0))
+}
 
 // Respond sends Data, if the host is due any, and the completion.
 func (c *Call) Respond(cqe spec.CQE) {

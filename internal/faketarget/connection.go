@@ -169,9 +169,16 @@ func (c *connection) dispatch(call *Call) {
 	s := c.listener.server
 	s.mu.Lock()
 	hook, dead := s.hook, c.queue.Dead()
+	var refusal spec.Status
+	if !dead {
+		refusal = c.queue.Admit(&call.Entry)
+	}
 	s.mu.Unlock()
-	// Ghosts come from hooks alone, not from what was still in the socket.
-	if !dead && (hook == nil || !hook(call)) {
+	switch {
+	case dead: // ghosts come from hooks alone, not from what was still in the socket
+	case refusal != spec.StatusOK:
+		call.Fail(refusal)
+	case hook == nil || !hook(call):
 		call.Finish()
 	}
 }

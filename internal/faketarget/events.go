@@ -39,10 +39,14 @@ func (ev *events) await(id uint16) bool {
 	return true
 }
 
-// TakeEvent returns the completion of an Asynchronous Event Request, if one is
-// due on this queue. Ask after each command, and after each change to the
-// subsystem.
+// TakeEvent returns the completion of an Asynchronous Event Request or of a
+// reservation command that had to wait, if one is due on this queue. Ask after each
+// command, and after each change to the subsystem.
 func (q *Queue) TakeEvent() (cqe spec.CQE, ok bool) {
+	if len(q.late) > 0 && !q.Dead() {
+		cqe, q.late = q.late[0], q.late[1:]
+		return cqe, true
+	}
 	c := q.controller
 	if c == nil || q.id != 0 || q.Dead() || len(c.raised) == 0 || len(c.requests) == 0 {
 		return cqe, false

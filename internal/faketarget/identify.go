@@ -45,8 +45,9 @@ func (q *Queue) identify(e *spec.SQE, data []byte) spec.Status {
 func (q *Queue) describeController(d []byte) {
 	s, c := q.port.subsystem, q.controller
 	padded(d[4:24], "0001")
-	padded(d[24:64], "Fake target")
-	padded(d[64:72], "1")
+	padded(d[24:64], s.Model)
+	padded(d[64:72], s.Firmware)
+	copy(d[73:76], le.AppendUint32(nil, s.OUI))
 	d[77] = s.MDTS
 	le.PutUint16(d[78:], c.id)
 	le.PutUint32(d[80:], version)
@@ -75,7 +76,7 @@ func (q *Queue) describeController(d []byte) {
 		le.PutUint32(d[348:], 128)
 	}
 	le.PutUint32(d[516:], maxNamespaces)
-	le.PutUint16(d[520:], s.ONCS)
+	le.PutUint16(d[520:], s.ONCS|1<<5) // each namespace says whether it has reservations
 	d[525] = bit(s.VWC, 0)
 	le.PutUint32(d[540:], maxNamespaces)
 	copy(d[768:1024], s.NQN)
@@ -89,6 +90,9 @@ func (ns *Namespace) describe(d []byte) {
 		le.PutUint64(d[offset:], ns.blocks())
 	}
 	d[30] = 1 // shared between controllers
+	if ns.Reservations {
+		d[31] = bit(ns.PTPL, 0) | 1<<1
+	}
 	if ns.subsystem.ANA {
 		le.PutUint32(d[92:], anaGroup)
 	}

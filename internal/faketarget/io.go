@@ -6,16 +6,27 @@ import (
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
-func (q *Queue) io(e *spec.SQE, data []byte) spec.Status {
-	s := q.port.subsystem
-	ns := s.Namespace(e.NSID())
+func (q *Queue) io(e *spec.SQE, data []byte) (status spec.Status, completed bool) {
+	ns := q.port.subsystem.Namespace(e.NSID())
 	if ns == nil {
-		return badNamespace
+		return badNamespace, true
 	}
-	if status := q.pathStatus(); status != spec.StatusOK {
-		return status
+	defer q.Forget(e)
+	switch status = q.pathStatus(); {
+	case status != spec.StatusOK:
+	case isReservationCommand(e.Opcode()):
+		return ns.reserve(q, e, data)
+	case changesData(e.Opcode()) && !slices.Contains(ns.resv.running, admitted{q, e.ID()}):
+		status = ns.resv.allows(q)
 	}
-	op := e.Opcode()
+	if status != spec.StatusOK {
+		return status, true
+	}
+	return ns.execute(e, data), true
+}
+
+func (ns *Namespace) execute(e *spec.SQE, data []byte) spec.Status {
+	s, op := ns.subsystem, e.Opcode()
 	if ns.ReadOnly && op != spec.IORead && op != spec.IOFlush {
 		return spec.StatusWriteProtected | spec.DoNotRetry
 	}
@@ -70,7 +81,7 @@ func (ns *Namespace) transfer(e *spec.SQE, data []byte) spec.Status {
 	case e.Opcode() == spec.IORead:
 		ns.load(lba, data, ns.cache)
 	default:
-		ns.store(lba, data, fua)
+		ns.store(lba, data, fua && !ns.subsystem.IgnoresFUA)
 	}
 	return spec.StatusOK
 }

@@ -18,8 +18,11 @@ type Namespace struct {
 	MetadataBytes uint16
 	Zoned         bool
 	ReadOnly      bool
+	Reservations  bool
+	PTPL          bool // reservations can persist through a power loss
 
 	subsystem *Subsystem
+	resv      reservations
 	// Blocks by address. They are never changed in place, and nil is zeroes.
 	media, cache map[uint64][]byte
 }
@@ -30,13 +33,19 @@ func (s *Subsystem) AddNamespace(like Namespace) *Namespace {
 	ns := &like
 	ns.ID, ns.BlockSize = cmp.Or(ns.ID, 1), cmp.Or(ns.BlockSize, 512)
 	ns.subsystem, ns.media, ns.cache = s, map[uint64][]byte{}, map[uint64][]byte{}
-	if i, found := s.findNamespace(ns.ID); found {
+	s.Attach(ns, ns.ID)
+	return ns
+}
+
+// Attach gives a namespace that was removed an ID again, in place of any that has it.
+func (s *Subsystem) Attach(ns *Namespace, id uint32) {
+	ns.ID = id
+	if i, found := s.findNamespace(id); found {
 		s.namespaces[i] = ns
 	} else {
 		s.namespaces = slices.Insert(s.namespaces, i, ns)
 	}
-	s.namespaceChanged(ns.ID)
-	return ns
+	s.namespaceChanged(id)
 }
 
 // RemoveNamespace removes a namespace, and tells the hosts.

@@ -39,6 +39,7 @@ type controller struct {
 	id        uint16
 	port      *Port
 	host      string
+	hostID    [16]byte
 	discovery bool
 	keepAlive uint32 // in milliseconds
 	cc        uint32
@@ -55,7 +56,8 @@ type Queue struct {
 	controller  *controller // nil before Connect
 	id          uint16
 	closed      bool
-	powerLosses int // when it was made
+	powerLosses int        // when it was made
+	late        []spec.CQE // of reservation commands that had to wait
 }
 
 // NewQueue returns a queue that waits for its Connect command.
@@ -73,6 +75,9 @@ func (q *Queue) ControllerID() uint16 {
 	}
 	return q.controller.id
 }
+
+// HostID is that of the queue's controller, once it is connected.
+func (q *Queue) HostID() [16]byte { return q.controller.hostID }
 
 // KeepAlive is the timeout that the queue's controller granted. Enforcing it is
 // up to whoever has a clock.
@@ -106,8 +111,8 @@ func (q *Queue) Disconnect() {
 }
 
 // Execute runs a command. data is its whole buffer, to be read or filled; the data
-// pointer in e is the transport's business. Only an accepted Asynchronous Event
-// Request does not complete: see [Queue.TakeEvent].
+// pointer in e is the transport's business. An accepted Asynchronous Event Request
+// does not complete, nor does a reservation command that has to wait: see [Queue.TakeEvent].
 //
 // A dead I/O queue still executes I/O commands, whatever its port's state, as a
 // target does with those that it had passed to its disks. Only a power loss
@@ -125,7 +130,9 @@ func (q *Queue) Execute(e *spec.SQE, data []byte) (cqe spec.CQE, completed bool)
 	case q.controller == nil || !q.controller.ready() && !q.Dead():
 		status = badSequence
 	case q.id != 0:
-		status = q.io(e, data)
+		if status, completed = q.io(e, data); !completed {
+			return cqe, false
+		}
 	case e.Opcode() == spec.AdminAsyncEvent:
 		if q.controller.await(e.ID()) {
 			return cqe, false
@@ -211,6 +218,8 @@ func (q *Queue) connect(e *spec.SQE, data []byte) (uint64, spec.Status) {
 		return inConnectData | connectSubsystem, badParameter
 	case host == "", nqn == s.NQN && !s.admits(host):
 		return inConnectData | connectHost, badHost
+	case s.OnlyHostID != [16]byte{} && s.OnlyHostID != [16]byte(data):
+		return inConnectData, badHost
 	case nqn == DiscoveryNQN && le.Uint32(e[48:]) != 0: // it offers no persistent connections
 		return 48, badParameter
 	case id != 0:
@@ -219,7 +228,7 @@ func (q *Queue) connect(e *spec.SQE, data []byte) (uint64, spec.Status) {
 		return inConnectData | connectID, badParameter
 	}
 	s.lastID = s.lastID%0xffef + 1
-	q.controller = &controller{id: s.lastID, port: q.port, host: host, discovery: nqn == DiscoveryNQN}
+	q.controller = &controller{id: s.lastID, port: q.port, host: host, hostID: [16]byte(data), discovery: nqn == DiscoveryNQN}
 	q.setKeepAlive(le.Uint32(e[48:]))
 	s.controllers = append(s.controllers, q.controller)
 	return uint64(s.lastID), spec.StatusOK

@@ -47,6 +47,23 @@ type Limits struct {
 	KeepAliveStep uint32
 }
 
+// Personality is what a target calls itself, and the habits that it does not report.
+type Personality struct {
+	Model, Firmware string
+	OUI             uint32
+	IgnoresFUA      bool
+	Drain           Drain
+	// OnlyHostID, unless zero, is the one host ID that may connect.
+	OnlyHostID [16]byte
+}
+
+// Personalities of real targets.
+var (
+	Linux   = Personality{Model: "Linux", Firmware: "6.13.0"}
+	SPDK    = Personality{Model: "SPDK bdev Controller", Firmware: "26.05", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainGivesUp}
+	OldSPDK = Personality{Model: "Ceph bdev Controller", Firmware: "24.01.1", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainNone}
+)
+
 // ANAState is a port's asymmetric access state.
 type ANAState uint8
 
@@ -75,6 +92,7 @@ type Port struct {
 type Subsystem struct {
 	NQN string
 	Limits
+	Personality
 	AllowedHosts []string // nil admits every host
 
 	namespaces  []*Namespace // by ID
@@ -88,7 +106,7 @@ type Subsystem struct {
 // New returns a subsystem without ports or namespaces, whose limits are those of
 // Linux's RDMA target.
 func New(nqn string) *Subsystem {
-	return &Subsystem{NQN: nqn, Limits: Limits{
+	return &Subsystem{NQN: nqn, Personality: Linux, Limits: Limits{
 		MDTS: 8, MSDBD: 1, IOCCSZ: 260, MQES: 127, IOQueues: 128,
 		ONCS: SupportsDiscard | SupportsWriteZeroes,
 		VWC:  true, TBKAS: true, ANA: true, KeepAliveStep: 1000,
@@ -122,11 +140,12 @@ func (p *Port) SetState(state ANAState) {
 // Controllers counts the controllers whose admin queue is connected.
 func (s *Subsystem) Controllers() int { return len(s.controllers) }
 
-// PowerLoss forgets the volatile cache and every controller. Commands that their
-// queues had received can no longer execute.
+// PowerLoss forgets the volatile cache, every controller, and reservations that do
+// not persist. Commands that the queues had received can no longer execute.
 func (s *Subsystem) PowerLoss() {
 	for _, ns := range s.namespaces {
 		clear(ns.cache)
+		ns.resv.powerLoss()
 	}
 	for _, c := range s.controllers {
 		c.gone = true

@@ -2,7 +2,10 @@
 // fields are little-endian. Its parsers take bytes from an untrusted target.
 package nvmespec
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"math/bits"
+)
 
 var le = binary.LittleEndian
 
@@ -144,6 +147,10 @@ func (e *SQE) FabricsType() uint8 { return e[4] }
 
 // ID is the command identifier.
 func (e *SQE) ID() uint16 { return le.Uint16(e[2:]) }
+
+// SlotMask selects the bits of a command identifier that tell apart the open commands
+// of a queue with so many entries. The bits above them count a slot's uses.
+func SlotMask(entries int) uint16 { return uint16(1<<bits.Len(uint(entries-1)) - 1) }
 
 // SetID sets the command identifier.
 func (e *SQE) SetID(id uint16) { le.PutUint16(e[2:], id) }

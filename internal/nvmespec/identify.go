@@ -16,8 +16,9 @@ var errShort = errors.New("the target's data is cut short")
 
 // Controller is what we use of Identify Controller.
 type Controller struct {
-	Serial, Model string
-	Subsystem     string
+	Serial, Model, Firmware string
+	OUI                     uint32 // of its maker
+	Subsystem               string
 
 	TransferBytes int // the most in one command; 0 for any number
 	Commands      int // the most outstanding on a queue; 0 if unstated
@@ -28,7 +29,9 @@ type Controller struct {
 	VolatileCache bool
 	Discard       bool
 	WriteZeroes   bool
+	Reservations  bool
 
+	KeepAliveStep     time.Duration // KAS, the granularity of its timer
 	TrafficKeepsAlive bool          // TBKAS
 	QuiesceTime       time.Duration // CQT
 	RetryDelays       [3]time.Duration
@@ -44,7 +47,10 @@ func ParseController(d []byte, caps Capabilities) (Controller, error) {
 	}
 	oncs := le.Uint16(d[520:])
 	c := Controller{
-		Serial: text(d[4:24]), Model: text(d[24:64]), Subsystem: text(d[768:1024]),
+		Serial: text(d[4:24]), Model: text(d[24:64]), Firmware: text(d[64:72]), Subsystem: text(d[768:1024]),
+		OUI:               le.Uint32(d[72:]) >> 8,
+		Reservations:      oncs&(1<<5) != 0,
+		KeepAliveStep:     time.Duration(le.Uint16(d[320:])) * 100 * time.Millisecond,
 		TransferBytes:     pages(d[77], caps),
 		Commands:          int(le.Uint16(d[514:])),
 		Descriptors:       int(d[1803]),
@@ -113,6 +119,8 @@ type Namespace struct {
 	ReadOnly          bool
 	ZeroesMayUnmap    bool
 	ANAGroup          uint32
+	WriteExclusive    bool // it offers that type of reservation
+	CanPersist        bool // its reservations can survive a power loss
 
 	CommandSet  uint8 // 0 for plain blocks
 	UUID, NGUID [16]byte
@@ -149,16 +157,26 @@ func ParseNamespace(d []byte) (Namespace, error) {
 		ReadOnly:       d[99]&1 != 0,
 		ZeroesMayUnmap: d[33]&15 == 9,
 		ANAGroup:       le.Uint32(d[92:]),
-		NGUID:          [16]byte(d[104:]), EUI64: [8]byte(d[120:]),
+		WriteExclusive: d[31]&2 != 0, CanPersist: d[31]&1 != 0,
+		NGUID: [16]byte(d[104:]), EUI64: [8]byte(d[120:]),
 	}
 	if d[24]&(1<<4) != 0 {
 		// These count blocks from zero, and are hints: an odd one is dropped.
 		hint := func(at int) uint32 { return uint32(min((uint64(le.Uint16(d[at:]))+1)<<shift, 1<<30)) }
-		if size := hint(64); size&(size-1) == 0 && size <= MaxBlockSize {
-			ns.PhysicalBlockSize = size
+		// Guests take a physical block to be written whole or not at all, so it is no
+		// larger than the atomic unit (NAWUPF). Some refuse one above 4 KiB.
+		const mostPhysical = 4096
+		granularity, atomic := hint(64), ns.BlockSize
+		if d[24]&(1<<1) != 0 {
+			atomic = hint(36)
+		}
+		if size := min(granularity, atomic, mostPhysical); size&(size-1) == 0 && granularity%size == 0 {
+			ns.PhysicalBlockSize = max(size, ns.BlockSize)
 		}
 		if size := hint(72); size > ns.BlockSize {
 			ns.OptimalIOSize = size
+		} else if granularity > ns.PhysicalBlockSize && granularity&(granularity-1) == 0 {
+			ns.OptimalIOSize = granularity
 		}
 		ns.DiscardAlignment = hint(68)
 	}

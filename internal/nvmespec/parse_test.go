@@ -44,7 +44,7 @@ func TestParseController(t *testing.T) {
 
 func TestParseNamespace(t *testing.T) {
 	want := Namespace{
-		Size: 1 << 20, BlockSize: 4096, PhysicalBlockSize: 16 << 10, OptimalIOSize: 128 << 10, DiscardAlignment: 32 << 10,
+		Size: 1 << 20, BlockSize: 4096, PhysicalBlockSize: 4096, OptimalIOSize: 128 << 10, DiscardAlignment: 32 << 10,
 		ReadOnly: true, ZeroesMayUnmap: true, ANAGroup: 5, CommandSet: 2, UUID: [16]byte{'u'}, NGUID: [16]byte{'g'}, EUI64: [8]byte{'e'},
 	}
 	got, err := ParseNamespace(namespacePage)

@@ -19,6 +19,7 @@ const (
 	StatusSequenceError    Status = 0x00c
 	StatusSGLLength        Status = 0x00f
 	StatusWriteProtected   Status = 0x020
+	StatusInterrupted      Status = 0x021
 	StatusOutOfRange       Status = 0x080
 	StatusCapacityExceeded Status = 0x081
 	StatusNotReady         Status = 0x082
@@ -50,6 +51,7 @@ var statusNames = map[Status]string{
 	StatusSequenceError:    "command sequence error",
 	StatusSGLLength:        "invalid data length",
 	StatusWriteProtected:   "namespace is write-protected",
+	StatusInterrupted:      "command interrupted",
 	StatusOutOfRange:       "block out of range",
 	StatusCapacityExceeded: "capacity exceeded",
 	StatusNotReady:         "namespace not ready",

@@ -49,11 +49,12 @@ type conn struct {
 	waiter  block.Waiter
 	err     error // final
 
-	slots   []slot
-	open    int
-	refused []*slot // never sent, and not yet reported
-	staging []byte  // copyBytes for each slot
-	vector  vector
+	slotMask uint16
+	slots    []slot
+	open     int
+	refused  []*slot // never sent, and not yet reported
+	staging  []byte  // copyBytes for each slot
+	vector   vector
 	sender
 	receiver
 }
@@ -78,8 +79,9 @@ func newConn(fd int, agreed terms, spec nvme.QueueSpec, options Options) (*conn,
 		terms: agreed, fd: fd, options: options,
 		limits: nvme.Limits{
 			Size: spec.Size, Descriptors: maxVectors, DirectBytes: directBytes,
-			CapsuleBytes: capsule, CapsuleParts: maxVectors, CopyBytes: copyBytes,
+			CapsuleBytes: capsule, CapsuleParts: maxVectors, CopyBytes: copyBytes, Generations: true,
 		},
+		slotMask: nvmespec.SlotMask(spec.Size),
 		slots:    make([]slot, spec.Size),
 		refused:  make([]*slot, 0, spec.Size),
 		staging:  staging,
@@ -137,7 +139,7 @@ func (c *conn) Submit(cmd *nvme.Command) bool {
 		return true // lost with the queue, as Poll will say
 	}
 	entry := (*nvmespec.SQE)(&cmd.Entry)
-	s := &c.slots[entry.ID()]
+	s := &c.slots[entry.ID()&c.slotMask]
 	s.open, s.id, s.toTarget, s.direct = true, entry.ID(), cmd.ToTarget, false
 	s.pieces, s.length, s.moved, s.err = cmd.Pieces, cmd.Length, 0, nil
 	c.open++

@@ -137,10 +137,11 @@ func (c *conn) parse(done []nvme.Completion) (n int, err error) {
 
 // awaiting returns a command of which the target can rightly speak.
 func (c *conn) awaiting(id uint16) (*slot, error) {
-	if int(id) >= len(c.slots) || !c.slots[id].open {
+	index := int(id & c.slotMask)
+	if index >= len(c.slots) || !c.slots[index].open || c.slots[index].id != id {
 		return nil, violation("it names command %d, which is not open", id)
 	}
-	s := &c.slots[id]
+	s := &c.slots[index]
 	if s.queued || s.toTarget && s.err != nil {
 		return nil, violation("it answers command %d before it has all of it", id)
 	}

@@ -39,7 +39,7 @@ const sendBytes = 2 << 20
 
 // stage replaces a write's pieces with a copy.
 func (c *conn) stage(s *slot) error {
-	buffer := c.staging[int(s.id)*copyBytes:][:s.length:copyBytes]
+	buffer := c.staging[int(s.id&c.slotMask)*copyBytes:][:s.length:copyBytes]
 	rest := buffer
 	for i := range s.pieces {
 		if err := guestmem.Copy(rest, s.pieces[i].Data); err != nil {

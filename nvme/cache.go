@@ -1,0 +1,132 @@
+package nvme
+
+import (
+	"context"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+)
+
+// durable tells whether a change must get past the target's cache.
+func (c *controller) durable(req *block.Request) bool {
+	return c.identity.VolatileCache && (!c.writeback || req.Flags&block.Durable != 0)
+}
+
+// needsFlush tells whether a request that succeeded is not durable yet, and has to be.
+// Linux's target ignores FUA on a zeroing.
+func (c *controller) needsFlush(req *block.Request) bool {
+	return (req.Op == block.OpWrite && !c.trustFUA || req.Op == block.OpWriteZeroes) && c.durable(req)
+}
+
+// staysCached tells whether a change that succeeded leaves data in a volatile cache.
+func (c *controller) staysCached(req *block.Request) bool {
+	return c.writeback && req.Flags&block.Durable == 0
+}
+
+// markUnflushed spares the other workers a store, if it can.
+func (c *controller) markUnflushed() {
+	if !c.unflushed.Load() {
+		c.unflushed.Store(true)
+	}
+}
+
+func (c *controller) durability() string {
+	switch {
+	case !c.identity.VolatileCache:
+		return DurabilityNoCache
+	case c.writeback:
+		return DurabilityWriteback
+	case c.trustFUA:
+		return DurabilityFUA
+	}
+	return DurabilityFlush
+}
+
+// flushDeadline is until when a flush waits for a controller that is connected but
+// cannot reach the namespace: as long as an ANA transition may take. It needs Host.mu.
+func (c *controller) flushDeadline() instant {
+	return after(c.unusableSince, max(c.identity.ANAChangeTime, 2*drainTime))
+}
+
+// cachesReachable tells whether a flush can go ahead. Under writeback it has to wait
+// for a controller that is out of use with writes in its cache.
+func (q *queue) cachesReachable() bool {
+	for _, s := range q.view.sidelined {
+		switch dirty := s.unflushed.Load(); {
+		case (dirty || s.checking) && q.now < s.until:
+			return false
+		case dirty:
+			q.host.change(func() { q.host.countUnflushed(s.controller) })
+		}
+	}
+	return true
+}
+
+// countUnflushed gives up on flushing a controller. It needs h.mu.
+func (h *Host) countUnflushed(c *controller) {
+	if c.unflushed.Swap(false) {
+		h.totals.UnflushedLosses++
+		c.path.log.Warn("lost a controller with writes unflushed; they are gone if the target lost power (--cache writeback)")
+	}
+}
+
+// flushCaches is for a hand-over, since the next host's flushes reach only its own
+// controllers. Those that seem clean are flushed too: they may share a cache with one
+// that was lost, or with a predecessor's.
+func (h *Host) flushCaches(ctx context.Context, deadline instant) {
+	flushes := map[*controller]*controlCommand{}
+	var flushed []*controller
+	_ = h.waitFor(ctx, func() instant {
+		var due instant
+		if !h.handOverFlush || h.exclusive() && !h.own.held {
+			return due
+		}
+		for _, p := range h.paths {
+			switch c := p.controller; {
+			case c == nil || c.lost != nil || !c.writeback:
+			case flushes[c] == nil && c.usable():
+				flushes[c], flushed = h.post(c, h.IOTimeout, spec.Admin(spec.IOFlush, c.ns.id), nil), append(flushed, c)
+				due = never
+			case flushes[c] != nil && !flushes[c].done:
+				due = never
+			case flushes[c] == nil && c.unflushed.Load():
+				due = max(due, c.flushDeadline())
+			}
+		}
+		return min(due, deadline)
+	})
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, c := range flushed {
+		if cmd := flushes[c]; cmd.done && cmd.err == nil {
+			c.unflushed.Store(false)
+			h.handOverFlush = false
+		} else {
+			c.path.log.Warn("the target did not confirm the flush before the hand-over", zap.Error(cmd.err))
+		}
+	}
+	for _, p := range h.paths {
+		if p.controller != nil {
+			h.countUnflushed(p.controller)
+		}
+	}
+}
+
+// flushBeforeLeaving empties the cache behind a path that is being removed.
+func (p *path) flushBeforeLeaving(s *session, c *controller) {
+	if !c.unflushed.Swap(false) {
+		return
+	}
+	h := p.host
+	h.mu.Lock()
+	c.flushing = true
+	cmd := h.post(c, h.IOTimeout, spec.Admin(spec.IOFlush, c.ns.id), nil)
+	h.publish()
+	h.mu.Unlock()
+	if s.await(time.Second, func() bool { return cmd.done }) != nil || cmd.err != nil {
+		c.unflushed.Store(true)
+	}
+}

@@ -1,0 +1,231 @@
+package nvme
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+)
+
+const (
+	// pollPeriod is how often a VM that waits for the volume looks again.
+	pollPeriod = 200 * time.Millisecond
+	// mostSteps are taken without a pause, in case a target's reports ignore our commands.
+	mostSteps = 32
+)
+
+// errOutdated ends a step that was based on a state which has changed.
+var errOutdated = errors.New("the VM's needs have changed")
+
+// claimLoop takes and gives up the right to write: the host's lock, and the target's
+// reservation. Each step looks at both afresh and sends at most one command that
+// changes them, so a lost reply, a reconnect or a crash needs no handling of its own.
+// docs/ownership.md describes the protocol.
+type claimLoop struct {
+	host    *Host
+	sleeper sleeper
+	log     *zap.Logger
+
+	// The host's state at the start of the step.
+	ownership
+	reserving bool
+	shared    bool // the host ID is not this process's alone
+
+	finished uint64 // the attachments of which nothing is left to clean up
+	lock     hostLock
+	reservationState
+}
+
+func (k *claimLoop) run() {
+	h := k.host
+	defer k.lock.close()
+	for next, steps := never, 0; k.await(next); {
+		wait, err := k.step()
+		switch {
+		case errors.Is(err, errOutdated), errors.Is(err, errLost), hasStatus(err, spec.StatusReserved):
+			wait = 0
+		case err != nil:
+			wait = pollPeriod
+			k.explain(k.other, "cannot take the volume: "+err.Error())
+		}
+		if steps++; wait == 0 && steps > mostSteps {
+			wait = challengePeriod
+			k.explain(k.other, "cannot take the volume, because its reservation does not follow our commands; check the target's log")
+		}
+		if wait > 0 {
+			steps = 0
+			h.mu.Lock()
+			h.own.answered = k.requested
+			h.wakeWatchers()
+			h.mu.Unlock()
+		}
+		next = after(h.sys.Now(), wait)
+	}
+}
+
+// await waits for a time or for news, and copies the host's state. It returns false
+// when the host closes.
+func (k *claimLoop) await(next instant) (open bool) {
+	h := k.host
+	_ = h.waitOn(context.Background(), k.sleeper, func() instant {
+		return min(next, when(h.closing || h.own.requested != k.requested || h.own.checks != k.checks))
+	})
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	k.ownership, k.reserving, k.shared = h.own, h.reserving, h.hostIDMode == sharedID
+	return !h.closing
+}
+
+// wanted tells whether the VM needs the volume now, and may have it.
+func (k *claimLoop) wanted() bool {
+	return k.running && k.attached && k.claim.State != claimLost && k.claim.State != ""
+}
+
+// step returns how long to wait before the next: 0 after it has changed something.
+func (k *claimLoop) step() (wait time.Duration, err error) {
+	h := k.host
+	h.mu.Lock()
+	exclusive := h.ns != nil && h.exclusive()
+	h.mu.Unlock()
+	switch {
+	case k.attachments == k.finished:
+		// Before a VM attaches, even a predecessor's key stays: its VM may have migrated.
+		return never, nil
+	case !exclusive || !k.reserving:
+		h.giveUpDrains(func(registrantID) bool { return true })
+	}
+	if !exclusive {
+		return never, nil
+	}
+	if k.running && k.attached {
+		if ready, err := k.takeLock(); !ready || err != nil {
+			return pollPeriod, err
+		}
+	}
+	switch {
+	case k.reserving:
+		wait, err = k.reserve()
+	case k.wanted() && h.SingleWriter == SingleWriterRequire:
+		wait, err = challengePeriod, k.wait("", errNoReservations.Error())
+	case k.wanted():
+		wait, err = k.hold(0, false)
+	default:
+		wait = never
+	}
+	if wait != 0 || err != nil {
+		wait = min(wait, k.leaveLock())
+	}
+	if wait == never && err == nil && !k.attached {
+		k.finished = k.attachments
+	}
+	return wait, err
+}
+
+// update changes the host's state, unless the step is out of date.
+func (k *claimLoop) update(change func(*ownership)) error {
+	h := k.host
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.own.requested != k.requested {
+		return errOutdated
+	}
+	held, checked := h.own.held, h.own.checked
+	change(&h.own)
+	if change(&k.ownership); held != h.own.held || checked != h.own.checked {
+		h.publish()
+	}
+	return nil
+}
+
+// store makes the record say what the claim does. It comes before any use of that.
+func (k *claimLoop) store(c claim) error {
+	if err := k.update(func(o *ownership) { o.claim = c }); err != nil {
+		return err
+	}
+	return k.host.saveClaim()
+}
+
+// hold lets I/O flow, under a reservation key or none, and returns when to look again.
+func (k *claimLoop) hold(id registrantID, persistent bool) (time.Duration, error) {
+	if err := k.writeNote(true); err != nil {
+		return 0, err
+	}
+	if k.claim.State == claimWaiting && !k.unknownClient && k.host.fenced() {
+		// Fences hold only writes, but a new VM must not read a block that may still change.
+		return pollPeriod, k.wait("", "writes of the volume's last VM may still land; waiting until its fences have ended")
+	}
+	if err := k.store(claim{State: claimOwned, Key: id, Persistent: persistent, Processes: k.claim.Processes}); err != nil {
+		return 0, err
+	}
+	if !k.held {
+		level := zap.DebugLevel
+		if k.problem != "" {
+			level = zap.InfoLevel
+		}
+		k.log.Log(level, "this VM has the volume")
+	}
+	checks := k.checks
+	return challengePeriod, k.update(func(o *ownership) {
+		if !o.held {
+			o.other = ""
+		}
+		o.held, o.checked, o.problem = true, checks, ""
+	})
+}
+
+// wait holds I/O, and says why.
+func (k *claimLoop) wait(other, problem string) error {
+	if err := k.update(func(o *ownership) { o.held = false }); err != nil {
+		return err
+	}
+	k.explain(other, problem)
+	return nil
+}
+
+// explain shows a problem in the status, and logs it once if a VM is waiting.
+func (k *claimLoop) explain(other, problem string) {
+	if !k.running || k.held {
+		return
+	}
+	if problem != k.problem {
+		k.log.Warn("holding the VM's I/O: " + problem)
+	}
+	_ = k.update(func(o *ownership) { o.other, o.problem = other, problem })
+}
+
+// noteRival tells the operator that another VM wants the volume that ours has.
+func (k *claimLoop) noteRival(other string) {
+	if other != k.other && other != "" {
+		k.log.Warn("another VM is waiting for this volume, and writes nothing meanwhile", zap.String("other", other))
+	}
+	_ = k.update(func(o *ownership) { o.other = other })
+}
+
+// lose records that somebody else may have written. The VM's cache is out of date
+// then, so only the operator can let it go on.
+func (k *claimLoop) lose(taker string, grant key) error {
+	if !k.running {
+		k.log.Info("the volume has passed to another writer, as it does in a migration", zap.String("other", taker))
+	}
+	lost := k.claim.restart(claimLost)
+	lost.Taker, lost.Grant = taker, grant
+	if err := k.update(func(o *ownership) { o.held = false }); err != nil {
+		return err
+	}
+	return k.store(lost)
+}
+
+func (k *claimLoop) explainLoss() {
+	k.explain(k.claim.Taker, fmt.Sprintf("the volume was taken by %s, so what this VM has cached may be out of date; "+
+		"stop the VM, or if nothing else has written, run 'vhost-blk-rdma volume take' on this host", k.claim.Taker))
+}
+
+// acceptGrant lets the VM start afresh, on the operator's word.
+func (k *claimLoop) acceptGrant() error {
+	k.log.Warn("'volume take' has given the volume to this host")
+	return k.store(k.claim.restart(claimWaiting))
+}

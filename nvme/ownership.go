@@ -1,0 +1,236 @@
+package nvme
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+)
+
+const (
+	// A VM is frozen while Start and Stop wait. The claim loop goes on after these.
+	startPatience = 2 * time.Second
+	stopPatience  = 5 * time.Second
+
+	// mostProcesses bounds the list of those whose keys may be left on the target.
+	mostProcesses = 16
+)
+
+// ownership is what the host knows of its right to write. It is guarded by Host.mu.
+// The methods in this file say what the VM needs, and the [claimLoop] brings it about.
+type ownership struct {
+	claim claim
+
+	attached bool
+	client   block.Client
+	// unknownClient is set for a program that does not call Attach.
+	unknownClient bool
+	attachments   uint64
+	running       bool // the VM needs the volume
+	restarting    bool // it still does, but from the next process
+	hungUp        bool
+
+	// requested counts changes of the above and of the host ID. The claim loop sets
+	// answered to it when it has done what it can for now.
+	requested, answered uint64
+
+	held bool
+	// A controller that was just connected or checked may lead to a target that has
+	// forgotten the reservation. It gets the next check's number, and carries I/O once
+	// a report that was read after that has shown the reservation to be ours.
+	checks, checked uint64
+
+	other   string // the other party, in words
+	problem string // why a VM that runs would have to wait
+}
+
+// claim is the part of ownership that the record keeps.
+type claim struct {
+	State claimState `json:"state,omitempty"`
+	// Key is the registrant that the VM writes as. Whoever else takes the volume
+	// removes that first, so while it is there, nobody else has written.
+	Key        registrantID `json:"registrant,string,omitempty"`
+	Persistent bool         `json:"persistent,omitempty"` // the target keeps it through a reboot
+	// Taker is who took the volume. If that was a "volume take" that stopped the VM's
+	// writes, Grant is its key, so that it does not also let them go on.
+	Taker string `json:"taker,omitempty"`
+	Grant key    `json:"grant,string,omitempty"`
+	// Processes have served this disk. All but the present one have ended.
+	Processes []processID `json:"processes,omitempty"`
+}
+
+// claimState is the VM's relation to the volume. It is empty without a VM.
+type claimState string
+
+const (
+	claimWaiting claimState = "waiting" // it has not read or written yet
+	claimResumed claimState = "resumed" // it has, through a process that left no claim
+	claimOwned   claimState = "owned"
+	claimLost    claimState = "lost" // somebody else may have written since it did
+)
+
+// restart returns the claim of a VM that has nothing to show.
+func (c claim) restart(state claimState) claim { return claim{State: state, Processes: c.Processes} }
+
+func (c *claim) addProcess(p processID) {
+	others := slices.DeleteFunc(slices.Clone(c.Processes), func(other processID) bool { return other == p })
+	c.Processes = append(others[max(len(others)+1-mostProcesses, 0):], p)
+}
+
+// includes tells whether a process is this one or a predecessor.
+func (c claim) includes(p processID) bool {
+	return slices.Contains(c.Processes, p) || c.Key != 0 && c.Key.process() == p
+}
+
+// exclusive tells whether writing takes ownership. It needs h.mu.
+func (h *Host) exclusive() bool {
+	return h.mayReserve() && !h.info.ReadOnly && !h.own.client.ReadOnly
+}
+
+// admitsIO tells whether a controller may carry the VM's requests. Reads wait too,
+// since a VM that had read another's data would later write on the strength of it.
+// It needs h.mu.
+func (h *Host) admitsIO(c *controller) bool {
+	o := &h.own
+	return !o.hungUp && (!o.running || !h.exclusive() || o.held && (!h.reserving || c.check <= o.checked))
+}
+
+// checkReservation keeps I/O off a controller until the report has been read again.
+// It needs h.mu.
+func (h *Host) checkReservation(c *controller) {
+	h.own.checks++
+	c.check = h.own.checks
+}
+
+// request changes what the VM needs, and returns the change's number.
+func (h *Host) request(change func(*ownership)) (number uint64) {
+	h.change(func() {
+		change(&h.own)
+		h.own.held = h.own.held && h.own.running
+		h.own.requested++
+		number = h.own.requested
+	})
+	return number
+}
+
+func (h *Host) awaitAnswer(number uint64, deadline instant) {
+	_ = h.waitFor(context.Background(), func() instant { return min(deadline, when(h.own.answered >= number)) })
+}
+
+// Attach implements [block.Exclusive].
+func (h *Host) Attach(c block.Client) { h.request(func(*ownership) { h.attach(c) }) }
+
+// attach needs h.mu.
+func (h *Host) attach(c block.Client) {
+	o := &h.own
+	o.attached, o.client, o.unknownClient, o.restarting, o.hungUp = true, c, false, false, false
+	o.attachments++
+	switch {
+	case !h.exclusive():
+		o.claim = o.claim.restart("")
+		return
+	case !c.Resumed:
+		o.claim = o.claim.restart(claimWaiting)
+	case o.claim.State == "":
+		o.claim = o.claim.restart(claimResumed)
+	}
+	if c.Run != 0 {
+		o.claim.addProcess(processID(c.Run))
+	}
+	o.claim.addProcess(processID(h.run))
+}
+
+// attachUnknown stands in for a missing call of Attach. It needs h.mu.
+func (h *Host) attachUnknown() {
+	if !h.own.attached {
+		h.attach(block.Client{})
+		h.own.unknownClient = true
+	}
+}
+
+// Detach implements [block.Exclusive].
+func (h *Host) Detach(restarting bool) {
+	h.request(func(o *ownership) {
+		if !o.attached {
+			return
+		}
+		o.attached, o.restarting = false, restarting && o.running
+		if !restarting {
+			o.claim, o.other, o.problem = o.claim.restart(""), "", ""
+		}
+	})
+}
+
+// demand asks for the volume. A program that never calls Attach or Start gets here
+// with its first write.
+func (h *Host) demand() (number uint64) {
+	return h.request(func(o *ownership) {
+		h.attachUnknown()
+		o.running, h.handOverFlush = true, h.Writeback && !h.ReadOnly
+	})
+}
+
+// Start implements [block.Starter]. From here on a crash may leave writes open.
+func (h *Host) Start() error {
+	if err := h.save(func() { h.inUse = true }); err != nil {
+		return err
+	}
+	h.awaitAnswer(h.demand(), h.sys.Now()+startPatience)
+	return nil
+}
+
+// Stop implements [block.Starter].
+func (h *Host) Stop() {
+	h.flushCaches(context.Background(), h.sys.Now()+stopPatience)
+	number := h.request(func(o *ownership) {
+		o.running = false
+		h.hurryDrain()
+	})
+	if err := h.save(func() { h.inUse = false }); err != nil {
+		h.Logger.Warn("the next process will take this one for crashed", zap.Error(err))
+	}
+	h.awaitAnswer(number, h.sys.Now()+stopPatience)
+}
+
+// leave is the part of Close that needs the paths.
+func (h *Host) leave() {
+	h.Detach(false)
+	var involved bool
+	number := h.request(func(o *ownership) { o.running, involved = false, o.attachments > 0 })
+	if involved {
+		h.awaitAnswer(number, h.sys.Now()+stopPatience)
+		_ = h.saveClaim()
+	}
+}
+
+// noteHangUp ends the I/O of a VM whose front end has gone.
+func (h *Host) noteHangUp() { h.change(func() { h.own.hungUp = h.own.attached }) }
+
+// Inherited implements [block.Exclusive].
+func (h *Host) Inherited(ctx context.Context, run uint64) bool {
+	for {
+		var c *controller
+		var stored claim
+		err := h.waitFor(ctx, func() instant {
+			c, stored = h.reservationController(nil), h.own.claim
+			return when(c != nil || !h.reserving)
+		})
+		if err != nil || c == nil || stored.State != claimOwned || !stored.includes(processID(run)) {
+			return false
+		}
+		report, err := c.reservations(func(e spec.SQE, data []byte) error { return h.runControl(ctx, c, e, data) }).report()
+		if err == nil {
+			all := sortRegistrants(report, [16]byte{})
+			holder := all.holder()
+			return holder != nil && key(holder.Key).id() == stored.Key && key(holder.Key).role() == roleRunning &&
+				!slices.ContainsFunc(keysOf(all.sidecars), func(k key) bool { return !stored.includes(k.id().process()) })
+		}
+		if retry := h.sys.Now() + pollPeriod; h.waitFor(ctx, func() instant { return retry }) != nil {
+			return false
+		}
+	}
+}

@@ -1,0 +1,33 @@
+package nvme
+
+import (
+	"fmt"
+
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+)
+
+// No field of Identify says whether a target keeps the two promises below, and some
+// do not. So they are believed only of targets whose source shows that they do.
+
+// isLinux recognises nvmet with its default name. A passthrough controller has its
+// drive's.
+func isLinux(c spec.Controller) bool { return c.Model == "Linux" && c.OUI == 0 }
+
+// spdkRelease is year*100 + month, or 0 for another target. Products change the
+// model's name, but keep the OUI and SPDK's release as the firmware revision.
+func spdkRelease(c spec.Controller) int {
+	const oui = 0x5cd2e4
+	var year, month int
+	if _, err := fmt.Sscanf(c.Firmware, "%2d.%2d", &year, &month); err != nil || c.OUI != oui {
+		return 0
+	}
+	return year*100 + month
+}
+
+// honoursFUA tells whether a write with FUA is durable when it completes. SPDK's
+// target drops the bit.
+func honoursFUA(c spec.Controller) bool { return isLinux(c) }
+
+// drainsOnPreempt tells whether Preempt and Abort succeeds only after the victim's
+// commands have ended.
+func drainsOnPreempt(c spec.Controller) bool { return isLinux(c) || spdkRelease(c) >= 2601 }
