@@ -12,12 +12,30 @@ groups:
           description: Its VM's I/O waits until it is back. See its log and its service.
 
       - alert: VhostBlkStorageDown
-        expr: sum without (state) (vhost_blk_rdma_state{state=~"live|degraded"}) == 0
+        expr: |
+          sum without (state) (vhost_blk_rdma_state{state=~"live|degraded"}) == 0
+            unless vhost_blk_rdma_writer_blocked > 0
         for: 30s
         labels: {severity: critical}
         annotations:
           summary: Disk {{ $labels.disk }} has no usable path.
           description: Requests wait or fail. vhost-blk-rdma status gives each path's error.
+
+      - alert: VhostBlkVolumeNotOwned
+        expr: vhost_blk_rdma_writer_blocked > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: The VM on disk {{ $labels.disk }} does not have the right to write its volume.
+          description: Its I/O waits. vhost-blk-rdma status names who holds the volume, and the cure.
+
+      - alert: VhostBlkVolumeLost
+        expr: vhost_blk_rdma_writer_state{state="lost"} > 0 unless ignoring (state) vhost_blk_rdma_writer_blocked > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The volume of disk {{ $labels.disk }} was taken while its VM was paused.
+          description: The VM's I/O will wait if it is resumed. If it has migrated away, stop it here.
 
       - alert: VhostBlkRequestsStuck
         expr: |

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -9,12 +10,14 @@ import (
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/target"
 )
 
 type discoverFlags struct {
 	targets []string
+	byID    bool
 	json    bool
 	host    hostFlags
 	rdma    rdmaFlags
@@ -24,11 +27,12 @@ func discoverCommand() command {
 	return command{
 		name:     "discover",
 		synopsis: "nvme+rdma://HOST[:PORT] | nvme+tcp://HOST[:PORT]",
-		summary:  "List a target's subsystems as URLs",
-		examples: []string{program + " discover nvme+rdma://192.0.2.1"},
+		summary:  "List a target's subsystems or volumes as URLs",
+		examples: []string{program + " discover --by-id nvme+rdma://192.0.2.1"},
 		setup: func(fs *pflag.FlagSet) action {
 			f := new(discoverFlags)
 			fs.StringArrayVar(&f.targets, "target", nil, "`URL` of a discovery controller, in place of the argument")
+			fs.BoolVar(&f.byID, "by-id", false, "print a URL for each namespace, which names it by its identifier")
 			fs.BoolVar(&f.json, "json", false, "print JSON")
 			manual.Group(fs, "Connecting", f.host.register)
 			manual.Group(fs, "RDMA", f.rdma.register)
@@ -61,32 +65,62 @@ func (f *discoverFlags) run(ctx context.Context, args []string) error {
 	}
 	defer client.Close()
 	found, err := transports.Discover(ctx, addresses, opts)
+	var entries []discoveredEntry
+	if f.byID {
+		volumes, listErr := transports.Volumes(ctx, found, opts)
+		entries, err = volumeEntries(volumes), errors.Join(err, listErr)
+	} else {
+		for _, u := range found {
+			entries = append(entries, newDiscoveredEntry(u))
+		}
+	}
+	if err != nil {
+		err = errors.New(control.Printable(strings.ReplaceAll(err.Error(), "\n", "; ")))
+	}
 	switch {
-	case len(found) == 0 && err != nil:
+	case len(entries) == 0 && err != nil:
 		return err
 	case len(found) == 0:
 		fmt.Fprintf(os.Stderr, "%s: the target lists no subsystem for this host; check its ports and allowed hosts\n", program)
+	case len(entries) == 0:
+		fmt.Fprintf(os.Stderr, "%s: the target's subsystems have no namespace for this host; add one, or enable it\n", program)
 	case err != nil:
-		fmt.Fprintf(os.Stderr, "%s: the list may be incomplete: %s\n", program, strings.ReplaceAll(err.Error(), "\n", "; "))
+		fmt.Fprintf(os.Stderr, "%s: the list may be incomplete: %v\n", program, err)
 	}
-	return f.print(found)
+	if f.json {
+		return printJSON(os.Stdout, append([]discoveredEntry{}, entries...))
+	}
+	for _, e := range entries {
+		fmt.Println(e.URL)
+	}
+	return nil
 }
 
-func (f *discoverFlags) print(found []target.URL) error {
-	type entry struct {
-		URL       string `json:"url"`
-		Transport string `json:"transport"`
-		Address   string `json:"address"`
-		Subsystem string `json:"subsystem"`
-	}
-	entries := []entry{}
-	for _, u := range found {
-		if entries = append(entries, entry{u.String(), u.Transport, u.Address(), u.Subsystem}); !f.json {
-			fmt.Println(u)
+// discoveredEntry is one way to a subsystem or, with --by-id, to a namespace.
+type discoveredEntry struct {
+	URL       string `json:"url"`
+	Transport string `json:"transport"`
+	Address   string `json:"address"`
+	Subsystem string `json:"subsystem"`
+
+	Volume      string `json:"volume,omitempty"`
+	NamespaceID uint32 `json:"namespace_id,omitempty"`
+	Size        uint64 `json:"size,omitempty"`
+	BlockSize   uint32 `json:"block_size,omitempty"`
+}
+
+func newDiscoveredEntry(u target.URL) discoveredEntry {
+	return discoveredEntry{URL: u.String(), Transport: u.Transport, Address: u.Address(), Subsystem: u.Subsystem}
+}
+
+func volumeEntries(volumes []target.Volume) (entries []discoveredEntry) {
+	for _, v := range volumes {
+		if v.ID == "" {
+			fmt.Fprintf(os.Stderr, "%s: %v has no identifier, so it is named by its number; give it a UUID on the target\n", program, v.URL)
 		}
+		e := newDiscoveredEntry(v.URL)
+		e.Volume, e.NamespaceID, e.Size, e.BlockSize = string(v.ID), v.NamespaceID, v.Size, v.BlockSize
+		entries = append(entries, e)
 	}
-	if !f.json {
-		return nil
-	}
-	return printJSON(os.Stdout, entries)
+	return entries
 }

@@ -21,6 +21,7 @@ type doctorFlags struct {
 	targets []string
 	memory  uint64
 	json    bool
+	volume  volumeFlags
 	host    hostFlags
 	rdma    rdmaFlags
 	vm      doctorVMFlags
@@ -35,13 +36,15 @@ func doctorCommand() command {
 			"It exits 1 if a check fails, and 0 if there are only warnings.",
 		examples: []string{
 			program + " doctor --memory 16G",
-			program + " doctor --target nvme+rdma://192.0.2.1/nqn.2026-01.org.example:disk1",
+			program + " doctor --target nvme+rdma://192.0.2.1/" + exampleVolume,
 			program + " doctor --domain vm1",
 		},
 		setup: func(fs *pflag.FlagSet) action {
 			f := new(doctorFlags)
 			fs.StringArrayVar(&f.targets, "target", nil, "check each step of reaching this `URL`")
-			fs.Var((*units.Size)(&f.memory), "memory", "check the limit of locked memory against a VM of this `SIZE`")
+			fs.Var((*units.Size)(&f.memory), "memory", "check the locked-memory limit for a VM of this `SIZE`")
+			f.volume.registerSingleWriter(fs, "check for `MODE` auto, require or off")
+			f.volume.registerLockDir(fs)
 			fs.BoolVar(&f.json, "json", false, "print JSON")
 			manual.Group(fs, "VM", f.vm.register)
 			manual.Group(fs, "Connecting", f.host.register)
@@ -71,6 +74,7 @@ func (f *doctorFlags) run(ctx context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
+	f.volume.apply(&identity)
 	rdma, err := f.rdma.options(log)
 	if err != nil {
 		return err

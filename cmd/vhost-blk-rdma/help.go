@@ -34,7 +34,7 @@ func describeProgram() manual.Program {
 		SocketFolder: control.SystemFolder,
 		ExitCodes: []manual.Item{
 			{Term: "0", Text: "Success. For status: every disk is healthy."},
-			{Term: "1", Text: "A failure, with one line that names the cause. For status: a disk cannot serve, or its sidecar does not answer. For doctor: a check failed."},
+			{Term: "1", Text: "A failure, with one line that names the cause. For status: a disk cannot serve, its VM waits for the volume, or its sidecar does not answer. For doctor: a check failed."},
 			{Term: "2", Text: "Wrong usage: a bad flag, argument or setting."},
 			{Term: "3", Text: "For status only: every disk serves, but one has a path down."},
 		},
@@ -170,6 +170,7 @@ func flagError(cmd command, fs *pflag.FlagSet, err error) error {
 var synonyms = map[string]string{
 	"list": "status", "ls": "status", "show": "status", "info": "status", "stats": "status", "health": "status",
 	"run": "serve", "start": "serve", "connect": "serve", "check": "doctor", "version": "--version",
+	"take": "volume take", "release": "volume release",
 }
 
 func unknownCommand(name string) error {

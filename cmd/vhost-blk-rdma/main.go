@@ -46,6 +46,7 @@ func commands() []command {
 		setCommand(),
 		doctorCommand(),
 		discoverCommand(),
+		volumeCommand(),
 		benchCommand(),
 		completionCommand(),
 		helpCommand(),

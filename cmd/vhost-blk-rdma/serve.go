@@ -29,6 +29,9 @@ import (
 // capabilities answers --print-capabilities, as QEMU's vhost-user.json lays down.
 const capabilities = `{"type": "block", "features": ["read-only", "blk-file"]}`
 
+// exampleVolume ends the URLs in the help.
+const exampleVolume = "nqn.2026-01.com.example:vm1/uuid.6f1c2b9e-3d4a-4e57-9a60-1b2c3d4e5f60"
+
 // closingTime is what a process may need after its stop timeout, to end its connections.
 const closingTime = 5 * time.Second
 
@@ -54,10 +57,11 @@ func serveCommand() command {
 		name:     "serve",
 		synopsis: "--socket-path PATH (--target URL... | --blk-file FILE)",
 		summary:  "Serve one disk to one VM over vhost-user-blk",
-		details: "A URL is nvme+rdma://HOST[:PORT]/SUBNQN[/NSID], the same with nvme+tcp, or null:SIZE. " +
+		details: "A URL is nvme+rdma://HOST[:PORT]/SUBNQN/uuid.UUID, the same with nvme+tcp, or null:SIZE. " +
+			"It may also end in /eui.HEX, in /NSID, or after SUBNQN if there is one namespace. " +
 			"A TIME is in seconds unless it has a unit, as in 500ms.",
 		examples: []string{
-			program + " --socket-path vm1.sock --target nvme+rdma://192.0.2.1/nqn.2026-01.com.example:vm1",
+			program + " --socket-path vm1.sock --target nvme+rdma://192.0.2.1/" + exampleVolume,
 			program + " --socket-path vm1.sock --blk-file disk.raw",
 		},
 		setup: func(fs *pflag.FlagSet) action {
@@ -200,15 +204,19 @@ func (s *sidecar) chooseDisk() (err error) {
 		return usagef("name a disk with --target URL or --blk-file FILE; see %s --help", program)
 	case len(urls) > 0 && f.file != "":
 		return usagef("give --target or --blk-file, not both")
+	case f.fabric.volume.singleWriter == "require" && (f.file != "" || urls[0].Transport == target.Null):
+		return usagef("--single-writer require needs a target's reservations, which a file or a null disk lacks; drop it, and a file is still locked")
 	case f.file != "":
 		s.name, _ = filepath.Abs(f.file)
-		s.disk.Device, err = localdisk.OpenFile(f.file, localdisk.Options{ReadOnly: f.readOnly, BlockSize: uint32(size), Logger: s.log})
+		s.disk.Device, err = localdisk.OpenFile(f.file, localdisk.Options{
+			ReadOnly: f.readOnly, Shared: f.fabric.volume.singleWriter == "off", BlockSize: uint32(size), Logger: s.log,
+		})
 	case len(urls) == 1 && urls[0].Transport == target.Null:
 		s.name = urls[0].String()
 		s.disk.Device, err = localdisk.OpenNull(urls[0].NullSize)
 	default:
 		s.name = urls[0].String()
-		if s.fabric, err = f.fabric.prepare(urls, s.workers, s.log); err == nil {
+		if s.fabric, err = f.fabric.prepare(urls, s.workers, f.readOnly, s.log); err == nil {
 			s.closers = append(s.closers, s.fabric)
 		}
 		return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -20,6 +21,7 @@ import (
 type fabricFlags struct {
 	host     hostFlags
 	rdma     rdmaFlags
+	volume   volumeFlags
 	options  nvme.Options // the fields that are flags as they are
 	discover bool
 	cache    string
@@ -35,6 +37,7 @@ func (f *fabricFlags) register(fs *pflag.FlagSet) {
 		fs.BoolVar(&o.ConnectLater, "connect-later", false, "wait for a target that is down, instead of exiting")
 		fs.IntVar(&o.QueueSize, "queue-size", nvme.DefaultQueueSize, "`N` entries in each NVMe I/O queue")
 	}, f.host.register)
+	manual.Group(fs, "Protecting data", f.volume.register)
 	manual.Group(fs, "Faults and multipath", func(fs *pflag.FlagSet) {
 		choiceVar(fs, &f.policy, "iopolicy", "`POLICY` among equal paths: queue-depth or round-robin", "queue-depth", "round-robin")
 		choiceVar(fs, &f.cache, "cache", "`MODE` for the target's cache: writethrough or writeback", "writethrough", "writeback")
@@ -62,7 +65,7 @@ type fabric struct {
 }
 
 // prepare checks the flags, and touches no network.
-func (f *fabricFlags) prepare(urls []target.URL, workers int, log *zap.Logger) (*fabric, error) {
+func (f *fabricFlags) prepare(urls []target.URL, workers int, readOnly bool, log *zap.Logger) (*fabric, error) {
 	identity, err := f.host.options(log)
 	if err != nil {
 		return nil, err
@@ -70,8 +73,10 @@ func (f *fabricFlags) prepare(urls []target.URL, workers int, log *zap.Logger) (
 	o := f.options
 	o.HostNQN, o.HostID, o.KeepAlive, o.Logger = identity.HostNQN, identity.HostID, identity.KeepAlive, log
 	o.HostSecret, o.ControllerSecret = identity.HostSecret, identity.ControllerSecret
+	o.ReadOnly = readOnly
+	f.volume.apply(&o)
 	o.Queues, o.Writeback, o.RoundRobin = workers, f.cache == "writeback", f.policy == "round-robin"
-	if o.Subsystem, o.NamespaceID, err = target.OneDisk(urls); err == nil {
+	if err = target.OneDisk(urls, &o); err == nil {
 		err = o.Check()
 	}
 	if err != nil {
@@ -89,6 +94,9 @@ func (f *fabricFlags) prepare(urls []target.URL, workers int, log *zap.Logger) (
 func (d *fabric) connect(ctx context.Context, socket string, handover time.Duration) (err error) {
 	if err := d.claimState(ctx, socket, handover); err != nil {
 		return err
+	}
+	if socket != "" {
+		d.options.Name, _ = filepath.Abs(socket)
 	}
 	urls := d.urls
 	if d.discover {

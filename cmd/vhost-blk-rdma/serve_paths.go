@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -66,6 +67,9 @@ func leadsAlong(u target.URL, p nvme.PathStatus) bool {
 func parsePathTo(disk nvme.Status, text string) (target.URL, error) {
 	u, err := target.ParseAddress(text)
 	other := u.Subsystem != "" && u.Subsystem != disk.Subsystem || u.NamespaceID != 0 && disk.NamespaceID != 0 && u.NamespaceID != disk.NamespaceID
+	if err == nil && u.Volume != "" && u.Volume != disk.Volume {
+		return u, fmt.Errorf("%v names another disk, or this one by another identifier; a path must lead to %s", u, cmp.Or(string(disk.Volume), "the namespace that status shows"))
+	}
 	if err == nil && (other || u.Transport == target.Null) {
 		err = fmt.Errorf("%v names another disk; a path must lead to namespace %d of %s", u, disk.NamespaceID, disk.Subsystem)
 	}

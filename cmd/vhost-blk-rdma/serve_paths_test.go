@@ -9,7 +9,7 @@ import (
 )
 
 func TestPathChangesAreCheckedFirst(t *testing.T) {
-	disk := nvme.Status{Subsystem: "nqn.a", NamespaceID: 1, Paths: []nvme.PathStatus{
+	disk := nvme.Status{Subsystem: "nqn.a", NamespaceID: 1, Volume: "eui.000000000000000a", Paths: []nvme.PathStatus{
 		{Transport: "rdma", Address: "a:4420", State: nvme.StateLive, ANA: "optimized", Active: true},
 		{Transport: "tcp", Address: "a:4420", State: nvme.StateLive, ANA: "inaccessible"},
 		{Transport: "tcp", Address: "b:4420", State: nvme.StateLive, ANA: "non-optimized"},
@@ -27,6 +27,8 @@ func TestPathChangesAreCheckedFirst(t *testing.T) {
 		{"nvme+tcp://d,nvme+tcp://d:4420", "", "a path already"},
 		{"nvme+tcp://d/nqn.b", "", "another disk"},
 		{"nvme+tcp://d/nqn.a/2", "", "another disk"},
+		{"nvme+tcp://d/nqn.a/EUI.000000000000000A", "nvme+tcp://b/nqn.a/eui.000000000000000a", "+d:4420 -tcp b:4420 "},
+		{"nvme+tcp://d/nqn.a/eui.000000000000000b", "", "another disk"},
 		{"null:1G", "", "another disk"},
 	} {
 		added, removed, err := checkPaths(disk, list(c.add), list(c.remove))

@@ -31,15 +31,31 @@ func (s *sidecar) describe(status *control.Status, latencies *meter.Latencies) {
 		Connections: stats.Connections, Rings: stats.Rings, BrokenRings: stats.BrokenRings,
 		Workers: stats.Workers, MemoryBytes: stats.MemoryBytes,
 	}
+	if s.fabric == nil {
+		status.Writer = s.localWriter(stats.Rings > 0)
+	}
 	status.Invalid, status.Replayed, status.InFlight = stats.Invalid, stats.Replayed, stats.InFlight
 	for op, counts := range stats.Ops {
 		status.SetOperation(block.Op(op), counts.Requests, counts.Bytes, counts.Errors, &latencies[op])
 	}
 }
 
+// localWriter describes a file's lock, which is held while rings run.
+func (s *sidecar) localWriter(running bool) control.Writer {
+	switch {
+	case s.flags.file == "" || s.flags.fabric.volume.singleWriter == "off":
+		return control.Writer{Protection: control.ProtectionNone, State: control.WriterIdle}
+	case running:
+		return control.Writer{Protection: control.ProtectionLock, State: control.WriterHeld}
+	}
+	return control.Writer{Protection: control.ProtectionLock, State: control.WriterIdle}
+}
+
 func (d *fabric) describe(status *control.Status) {
 	host := d.host.Status()
-	status.State, status.HostNQN = host.State, host.HostNQN
+	status.State, status.HostNQN, status.HostID = host.State, host.HostNQN, host.HostID
+	status.Volume, status.Durability, status.LateWrites = string(host.Volume), host.Durability, host.LateWrites
+	status.Writer = control.Writer(host.Writer)
 	status.BytesZeroCopy, status.BytesCopied, status.CopiedByReason = host.BytesZeroCopy, host.BytesCopied, host.CopiedByReason
 	status.Commands, status.Stalls, status.StallSeconds = host.Commands, host.Stalls, host.StallSeconds
 	status.Retries, status.Timeouts, status.Reconnects = host.Retries, host.Timeouts, host.Reconnects

@@ -21,7 +21,7 @@ func setCommand() command {
 		details:  "A change lasts until the sidecar restarts; to keep it, put it in the disk's settings file too.",
 		examples: []string{
 			program + " set vm1 --write-iops 2k,burst=10k,for=30s --bandwidth off",
-			program + " set vm1 --add-path nvme+tcp://192.0.2.2/nqn.2026-01.com.example:vm1",
+			program + " set vm1 --add-path nvme+tcp://192.0.2.2/" + exampleVolume,
 		},
 		setup: func(fs *pflag.FlagSet) action {
 			var (

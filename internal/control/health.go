@@ -15,7 +15,7 @@ const (
 // Health judges the disk as it is now.
 func (s *Status) Health() Health {
 	switch {
-	case s.State != StateLive && s.State != StateDegraded, s.FrontEnd.BrokenRings > 0, s.FrontEnd.Problem != "":
+	case s.State != StateLive && s.State != StateDegraded, s.FrontEnd.BrokenRings > 0, s.FrontEnd.Problem != "", s.Writer.Problem != "":
 		return Down
 	case len(s.problems()) > 0:
 		return Degraded
@@ -24,11 +24,16 @@ func (s *Status) Health() Health {
 }
 
 func (s *Status) problems() (found []string) {
+	if s.Writer.Problem != "" {
+		found = append(found, s.Writer.Problem)
+	}
 	switch s.State {
 	case StateConnecting:
 		found = append(found, "the target has not been reached yet; requests wait")
 	case StateWaiting:
-		found = append(found, "no path is usable; requests wait for one")
+		if s.Writer.Problem == "" || s.LivePaths() == 0 {
+			found = append(found, "no path is usable; requests wait for one")
+		}
 	case StateFailed:
 		found = append(found, "storage is lost; requests fail")
 	}

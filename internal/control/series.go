@@ -18,17 +18,22 @@ var Metrics = []Metric{
 	labeled(gauge, "info", "Always 1. The labels describe the disk.", func(s *Status, k sink) {
 		k.value(1, s.Target, s.RegMode, s.Version)
 	}, "target", "reg_mode", "version"),
-	labeled(gauge, "state", "1 for the state that the storage is in, 0 for the others.", func(s *Status, k sink) {
-		for _, state := range []string{StateLive, StateDegraded, StateConnecting, StateWaiting, StateFailed} {
-			k.value(truth(s.State == state), state)
-		}
-	}, "state"),
+	oneOf("state", "1 for the state that the storage is in, 0 for the others.", "state",
+		func(s *Status) string { return s.State }, StateLive, StateDegraded, StateConnecting, StateWaiting, StateFailed),
 	single(gauge, "healthy", "1 if status finds no problem.", func(s *Status) float64 { return truth(s.Healthy) }),
 	single(gauge, "size_bytes", "Size of the disk.", func(s *Status) uint64 { return s.Disk.Size }),
 	single(gauge, "attached", "1 while a VM holds the socket.", func(s *Status) float64 { return truth(s.FrontEnd.Attached) }),
 	single(counter, "connections_total", "Front ends that have attached.", func(s *Status) uint64 { return s.FrontEnd.Connections }),
 	single(gauge, "refused", "1 while the attached VM is not served.", func(s *Status) float64 { return truth(s.FrontEnd.Problem != "") }),
 	single(gauge, "broken_rings", "Virtqueues stopped as corrupt.", func(s *Status) int { return s.FrontEnd.BrokenRings }),
+
+	oneOf("writer_state", "1 for the state of the right to write the volume, 0 for the others.", "state",
+		func(s *Status) string { return s.Writer.State }, WriterIdle, WriterWaiting, WriterHeld, WriterLost),
+	oneOf("writer_protection", "1 for what keeps other writers out, 0 for the others.", "protection",
+		func(s *Status) string { return s.Writer.Protection }, ProtectionReservation, ProtectionLock, ProtectionNone),
+	single(gauge, "writer_blocked", "1 while a running VM's I/O is held for want of the right to write.", func(s *Status) float64 { return truth(s.Writer.Problem != "") }),
+	oneOf("durability", "1 for the way in which writes become durable on a target, 0 for the others.", "mode",
+		func(s *Status) string { return s.Durability }, "no-cache", "fua", "flush", "writeback"),
 
 	byOperation("requests_total", "Requests that have ended.", func(o *Operation) uint64 { return o.Requests }),
 	byOperation("bytes_total", "Bytes of the requests that succeeded.", func(o *Operation) uint64 { return o.Bytes }),
@@ -76,6 +81,14 @@ func labeled(kind, name, help string, read func(*Status, sink), labels ...string
 
 func single[N int | uint64 | float64](kind, name, help string, get func(*Status) N) Metric {
 	return labeled(kind, name, help, func(s *Status, k sink) { k.value(float64(get(s))) })
+}
+
+func oneOf(name, help, label string, get func(*Status) string, values ...string) Metric {
+	return labeled(gauge, name, help, func(s *Status, k sink) {
+		for _, value := range values {
+			k.value(truth(get(s) == value), value)
+		}
+	}, label)
 }
 
 func byOperation(name, help string, get func(*Operation) uint64) Metric {

@@ -45,8 +45,14 @@ type Status struct {
 
 	Target   string   `json:"target" doc:"The first target's URL, or the file"`
 	HostNQN  string   `json:"host_nqn" doc:"The name that targets know this host by"`
+	HostID   string   `json:"host_id" doc:"The host ID that this sidecar's connections use"`
 	Disk     Disk     `json:"disk" doc:"The disk as the guest sees it"`
 	FrontEnd FrontEnd `json:"front_end" doc:"The VM's side"`
+
+	Volume     string `json:"volume" doc:"The namespace's identifier, as a URL takes it; empty if it has none"`
+	Writer     Writer `json:"writer" doc:"The right to write the volume"`
+	Durability string `json:"durability" doc:"How writes become durable on a target: no-cache, fua, flush (before each is acknowledged) or writeback (when the guest flushes)"`
+	LateWrites string `json:"late_writes" doc:"What keeps a write that timed out from landing on newer data: drain (the target) or timer (a timed fence)"`
 
 	Requests   uint64               `json:"requests" doc:"Requests that have ended"`
 	Errors     uint64               `json:"errors" doc:"Requests that storage failed"`
@@ -138,6 +144,7 @@ type Fence struct {
 	Offset           uint64  `json:"offset" doc:"Start of the range in bytes"`
 	Length           uint64  `json:"length" doc:"Its length in bytes"`
 	RemainingSeconds float64 `json:"remaining_seconds" doc:"Time until it expires"`
+	Unconfirmed      bool    `json:"unconfirmed" doc:"Whether it cannot expire yet, because the target has not answered or drained the write"`
 }
 
 // SetOperation records one operation's counters, and adds them to the totals.

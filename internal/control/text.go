@@ -51,20 +51,21 @@ func seconds(s float64) string {
 	return units.FormatDuration(time.Duration(s * float64(time.Second)))
 }
 
-// table aligns rows of untrusted cells.
-type table struct{ *tabwriter.Writer }
+// Table aligns rows of untrusted cells.
+type Table struct{ *tabwriter.Writer }
 
-func newTable(w io.Writer) table { return table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
+// NewTable writes to w at each Flush.
+func NewTable(w io.Writer) Table { return Table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
 
-func (t table) row(cells ...string) {
+func (t Table) row(cells ...string) {
 	for i := range cells {
 		cells[i] = Printable(cells[i])
 	}
 	fmt.Fprintln(t, strings.Join(cells, "\t"))
 }
 
-// list puts a label before the first of its lines.
-func (t table) list(label string, lines ...string) {
+// List puts a label before the first of its lines.
+func (t Table) List(label string, lines ...string) {
 	for _, line := range lines {
 		if line != "" {
 			t.row(label, line)
@@ -76,23 +77,28 @@ func (t table) list(label string, lines ...string) {
 // Describe writes one disk's status for a person.
 func Describe(w io.Writer, s *Status) {
 	fmt.Fprintf(w, "%s: %s\n", Printable(s.Name), Printable(s.State))
-	t := newTable(w)
-	t.list("  Problem", s.Problems...)
-	t.list("  Socket", s.Socket)
+	t := NewTable(w)
+	t.List("  Problem", s.Problems...)
+	t.List("  Socket", s.Socket)
 	if !s.Answered() {
 		_ = t.Flush()
 		return
 	}
-	t.list("  Process", fmt.Sprintf("%d, up %s, version %s, log level %s", s.PID, seconds(s.UptimeSeconds), s.Version, s.LogLevel))
-	t.list("  Target", s.Target)
-	t.list("  Disk", s.Disk.describe())
-	t.list("  VM", s.FrontEnd.describe())
-	t.list("  Paths", s.DescribePaths()...)
-	t.list("  Fences", s.describeFences()...)
-	t.list("  Data", s.describeData()...)
-	t.list("  Limits", s.DescribeLimits()...)
-	t.list("  Requests", s.describeRequests())
-	t.list("  Fabric", s.describeFabric()...)
+	t.List("  Process", fmt.Sprintf("%d, up %s, version %s, log level %s", s.PID, seconds(s.UptimeSeconds), s.Version, s.LogLevel))
+	t.List("  Target", s.Target)
+	t.List("  Disk", s.Disk.describe())
+	t.List("  Volume", s.Volume)
+	t.List("  VM", s.FrontEnd.describe())
+	t.List("  Writer", s.Writer.describe()...)
+	if !s.Disk.ReadOnly {
+		t.List("  Writes", DescribeDurability(s.Durability), DescribeLateWrites(s.LateWrites))
+	}
+	t.List("  Paths", s.DescribePaths()...)
+	t.List("  Fences", s.describeFences()...)
+	t.List("  Data", s.describeData()...)
+	t.List("  Limits", s.DescribeLimits()...)
+	t.List("  Requests", s.describeRequests())
+	t.List("  Fabric", s.describeFabric()...)
 	_ = t.Flush()
 	if s.Requests == 0 {
 		return
@@ -110,7 +116,7 @@ func Describe(w io.Writer, s *Status) {
 
 // List writes a line for each disk, and then their problems.
 func List(w io.Writer, disks []Status) {
-	t := newTable(w)
+	t := NewTable(w)
 	t.row("DISK", "STATE", "VM", "SIZE", "PATHS", "REQUESTS", "ERRORS", "ZERO-COPY", "TARGET")
 	labels := Labels(disks)
 	for i, s := range disks {
@@ -230,7 +236,11 @@ func (s *Status) describeFences() (lines []string) {
 		if f.Offset == 0 && f.Length >= s.Disk.Size {
 			what = "the whole disk"
 		}
-		lines = append(lines, fmt.Sprintf("writes to %s wait %s more", what, seconds(f.RemainingSeconds)))
+		wait := seconds(f.RemainingSeconds) + " more"
+		if f.Unconfirmed {
+			wait = "until the target's disk answers"
+		}
+		lines = append(lines, fmt.Sprintf("writes to %s wait %s", what, wait))
 	}
 	if len(s.Fences) > most {
 		lines = append(lines, fmt.Sprintf("and %d more", len(s.Fences)-most))

@@ -70,7 +70,7 @@ func TestTargetsNamesTheStepThatFails(t *testing.T) {
 	const nqn = "nqn.2026-01.example:disk"
 	listen := func(id byte) target.URL {
 		subsystem := faketarget.New(nqn)
-		subsystem.AddNamespace(faketarget.Namespace{Size: units.MiB, UUID: [16]byte{id}})
+		subsystem.AddNamespace(faketarget.Namespace{Size: units.MiB, UUID: [16]byte{id}, Reservations: true})
 		l := faketarget.Serve(t, subsystem, faketarget.Framing{}).Listen()
 		if id == 0 {
 			l.Down()
@@ -88,7 +88,7 @@ func TestTargetsNamesTheStepThatFails(t *testing.T) {
 		"": good, "failure: connection": listen(0), "failure: admission": wrongName,
 		"failure: namespace": wrongNamespace, "failure: identity": listen(2),
 	} {
-		findings := Targets(target.Transports{}, []target.URL{good, u}, nvme.Options{})(t.Context())
+		findings := Targets(target.Transports{}, []target.URL{good, u}, nvme.Options{LockDir: t.TempDir()})(t.Context())
 		if got := strings.Join(problems(findings), ", "); got != want {
 			t.Errorf("got %q, want %q: %+v", got, want, findings)
 		}

@@ -10,19 +10,23 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
-// Targets checks each step of reaching each URL, and that URLs which name one
-// namespace lead to one. It neither reads nor writes a namespace.
+// Targets checks each step of reaching each URL, how its volume is protected, and
+// that URLs which name one namespace lead to one. It neither reads nor writes a namespace.
 func Targets(transports target.Transports, urls []target.URL, o nvme.Options) Check {
 	return func(ctx context.Context) (findings []Finding) {
 		type name struct {
 			subsystem string
 			nsid      uint32
+			volume    nvme.VolumeID
 		}
 		identities := map[name]string{}
 		for _, u := range urls {
-			o.Subsystem, o.NamespaceID = u.Subsystem, u.NamespaceID
+			o.Subsystem, o.NamespaceID, o.Volume = u.Subsystem, u.NamespaceID, u.Volume
 			steps, info := reach(ctx, transports.Dialer(u), o)
-			if n := (name{u.Subsystem, u.NamespaceID}); identities[n] == "" {
+			if info.Size > 0 {
+				steps = append(steps, inspectVolume(ctx, transports.Dialer(u), u, o)...)
+			}
+			if n := (name{u.Subsystem, u.NamespaceID, u.Volume}); identities[n] == "" {
 				identities[n] = info.Identity
 			} else if info.Identity != "" && info.Identity != identities[n] {
 				steps = append(steps, Finding{

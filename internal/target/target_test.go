@@ -71,12 +71,36 @@ func TestAnyNQNSurvivesItsURLAndAShell(t *testing.T) {
 
 func TestOneDisk(t *testing.T) {
 	a, a2, a3 := URL{Subsystem: "a"}, URL{Subsystem: "a", NamespaceID: 2}, URL{Subsystem: "a", NamespaceID: 3}
-	if nqn, nsid, err := OneDisk([]URL{a, a2, a}); nqn != "a" || nsid != 2 {
-		t.Errorf("got %s, %d, %v", nqn, nsid, err)
+	named, other := URL{Subsystem: "a", Volume: "eui.0000000000000001"}, URL{Subsystem: "a", Volume: "eui.0000000000000002"}
+	var o nvme.Options
+	if err := OneDisk([]URL{a, a2, a}, &o); o.Subsystem != "a" || o.NamespaceID != 2 {
+		t.Errorf("got %+v, %v", o, err)
 	}
-	for _, urls := range [][]URL{{a2, a, a3}, {a, {Subsystem: "b"}}, {{Transport: Null}, {Transport: Null}}} {
-		if _, _, err := OneDisk(urls); err == nil {
+	if err := OneDisk([]URL{a, named, a}, &o); o.Volume != named.Volume || o.NamespaceID != 0 {
+		t.Errorf("got %+v, %v", o, err)
+	}
+	for _, urls := range [][]URL{{a2, a, a3}, {a, {Subsystem: "b"}}, {{Transport: Null}, {Transport: Null}}, {named, a, other}, {named, a2}, {a2, named}} {
+		if OneDisk(urls, &o) == nil {
 			t.Errorf("%v passed for one disk", urls)
+		}
+	}
+}
+
+func TestVolumesAreNamedAsLinuxWritesThem(t *testing.T) {
+	const prefix = "nvme+tcp://host:4420/x/"
+	for text, want := range map[string]string{
+		"UUID.6F1C2B9E-3D4A-4E57-9A60-1B2C3D4E5F60/ ": "uuid.6f1c2b9e-3d4a-4e57-9a60-1b2c3d4e5f60",
+		"eui.0025385B71B07E2F":                        "eui.0025385b71b07e2f",
+		"eui.0000000000000012":                        "eui.0000000000000012",
+		"nguid.6F1C2B9E3D4A4E579A601B2C3D4E5F60":      "eui.6f1c2b9e3d4a4e579a601b2c3d4e5f60",
+	} {
+		if u, err := Parse(prefix + text); string(u.Volume) != want || u.NamespaceID != 0 || u.String() != prefix+want {
+			t.Errorf("%q: got %+v, %v", text, u, err)
+		}
+	}
+	for _, text := range []string{"uuid", "uuid.1", "eui.1", "eui.", "eui.0025385b71b07e2f/1", "1/eui.0025385b71b07e2f", "6f1c2b9e-3d4a-4e57-9a60-1b2c3d4e5f60"} {
+		if u, err := Parse(prefix + text); err == nil {
+			t.Errorf("%q was read as %+v", text, u)
 		}
 	}
 }

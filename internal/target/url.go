@@ -2,6 +2,7 @@
 package target
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
 // The values of [URL.Transport].
@@ -27,21 +29,24 @@ const DefaultPort = 4420
 
 // URL names a namespace on a target, or a null disk.
 type URL struct {
-	Transport   string
-	Host        string
-	Port        uint16
-	Subsystem   string // empty in the address of a discovery controller
-	NamespaceID uint32 // 0 for the only one
-	NullSize    uint64
+	Transport string
+	Host      string
+	Port      uint16
+	Subsystem string // empty in the address of a discovery controller
+	// At most one of these is set. With neither, the URL names the only namespace.
+	NamespaceID uint32
+	Volume      nvme.VolumeID
+
+	NullSize uint64
 }
 
-const forms = "nvme+rdma://HOST[:PORT]/SUBNQN[/NSID], the same with nvme+tcp, or null:SIZE"
+const forms = "nvme+rdma://HOST[:PORT]/SUBNQN[/uuid.UUID|/eui.HEX|/NSID], the same with nvme+tcp, or null:SIZE"
 
 // Parse reads the URL of a disk.
 func Parse(text string) (URL, error) {
 	u, err := ParseAddress(text)
 	if err == nil && u.Transport != Null && u.Subsystem == "" {
-		return URL{}, fmt.Errorf("target %q names no subsystem; add /SUBNQN, which this lists: vhost-blk-rdma discover %v", strings.TrimSpace(text), u)
+		return URL{}, fmt.Errorf("target %q names no subsystem; use a URL that this lists: vhost-blk-rdma discover %v --by-id", strings.TrimSpace(text), u)
 	}
 	return u, err
 }
@@ -77,7 +82,7 @@ func parse(text string) (u URL, err error) {
 	if u.Host, u.Port, err = parseAuthority(authority); err != nil {
 		return u, err
 	}
-	u.Subsystem, u.NamespaceID, err = parsePath(strings.TrimRight(path, "/"))
+	err = u.parsePath(strings.TrimRight(path, "/"))
 	return u, err
 }
 
@@ -119,22 +124,35 @@ func parseAuthority(text string) (host string, port uint16, err error) {
 	return host, uint16(number), nil
 }
 
-func parsePath(path string) (nqn string, nsid uint32, err error) {
-	name, number, numbered := strings.Cut(path, "/")
-	if numbered {
-		id, err := strconv.ParseUint(number, 10, 32)
-		if err != nil || id == 0 || id == math.MaxUint32 {
-			return "", 0, fmt.Errorf("the namespace ID %q is not a number from 1 up; a slash in an NQN is written %%2F", number)
+func (u *URL) parsePath(path string) (err error) {
+	name, namespace, named := strings.Cut(path, "/")
+	if named {
+		if err := u.parseNamespace(namespace); err != nil {
+			return err
 		}
-		nsid = uint32(id)
 	}
-	if nqn, err = url.PathUnescape(name); err != nil {
-		return "", 0, errors.New("the NQN has a stray percent sign; write it %25")
+	if u.Subsystem, err = url.PathUnescape(name); err != nil {
+		return errors.New("the NQN has a stray percent sign; write it %25")
 	}
-	if len(nqn) > nvmespec.MaxNQN || numbered && nqn == "" || strings.ContainsFunc(nqn, func(r rune) bool { return r < ' ' }) {
-		return "", 0, fmt.Errorf("an NQN has 1 to %d printable bytes; copy it from the target", nvmespec.MaxNQN)
+	if nqn := u.Subsystem; len(nqn) > nvmespec.MaxNQN || named && nqn == "" || strings.ContainsFunc(nqn, func(r rune) bool { return r < ' ' }) {
+		return fmt.Errorf("an NQN has 1 to %d printable bytes; copy it from the target", nvmespec.MaxNQN)
 	}
-	return nqn, nsid, nil
+	return nil
+}
+
+// parseNamespace reads an identifier or a namespace ID.
+func (u *URL) parseNamespace(text string) (err error) {
+	switch kind, _, _ := strings.Cut(strings.ToLower(text), "."); kind {
+	case "uuid", "eui", "nguid":
+		u.Volume, err = nvme.ParseVolumeID(text)
+		return err
+	}
+	id, err := strconv.ParseUint(text, 10, 32)
+	if err != nil || id == 0 || id == math.MaxUint32 {
+		return fmt.Errorf("the namespace %q is not uuid.UUID, eui.HEX or a number from 1 up; a slash in an NQN is written %%2F", text)
+	}
+	u.NamespaceID = uint32(id)
+	return nil
 }
 
 // Address is the host and port.
@@ -150,22 +168,29 @@ func (u URL) String() string {
 	if u.Subsystem != "" {
 		text += "/" + strings.NewReplacer("$", "%24", "&", "%26").Replace(url.PathEscape(u.Subsystem))
 	}
-	if u.NamespaceID != 0 {
+	if u.Volume != "" {
+		text += "/" + string(u.Volume)
+	} else if u.NamespaceID != 0 {
 		text += fmt.Sprintf("/%d", u.NamespaceID)
 	}
 	return text
 }
 
-// OneDisk checks that the URLs are paths to one namespace, and returns its name.
-func OneDisk(urls []URL) (subsystem string, nsid uint32, err error) {
+// OneDisk checks that the URLs are paths to one namespace, and names it in o.
+func OneDisk(urls []URL, o *nvme.Options) error {
+	var disk URL
 	for _, u := range urls {
+		disk.NamespaceID, disk.Volume = cmp.Or(disk.NamespaceID, u.NamespaceID), cmp.Or(disk.Volume, u.Volume)
 		switch {
 		case u.Transport == Null && len(urls) > 1:
-			return "", 0, errors.New("a null disk has no paths; give only one --target")
-		case u.Subsystem != urls[0].Subsystem, u.NamespaceID != 0 && nsid != 0 && u.NamespaceID != nsid:
-			return "", 0, fmt.Errorf("%v names another disk than the other targets; every --target is a path to one namespace, and each disk needs its own process", u)
+			return errors.New("a null disk has no paths; give only one --target")
+		case u.Subsystem != urls[0].Subsystem, u.NamespaceID != 0 && u.NamespaceID != disk.NamespaceID, u.Volume != "" && u.Volume != disk.Volume:
+			return fmt.Errorf("%v names another disk than the other targets; every --target is a path to one namespace, and each disk needs its own process", u)
+		case disk.NamespaceID != 0 && disk.Volume != "":
+			return fmt.Errorf("one --target names namespace %d and another the volume %s, which may not be the same; end each URL in /%[2]s", disk.NamespaceID, disk.Volume)
 		}
-		subsystem, nsid = u.Subsystem, max(nsid, u.NamespaceID)
+		disk.Subsystem = u.Subsystem
 	}
-	return subsystem, nsid, nil
+	o.Subsystem, o.NamespaceID, o.Volume = disk.Subsystem, disk.NamespaceID, disk.Volume
+	return nil
 }

@@ -12,7 +12,7 @@ func TestReadmeServesAVM(t *testing.T) {
 	rig.RequireLab(t)
 	const nqn = "nqn.2026-01.com.example:vm1"
 	export := rig.Checkout() + "/scripts/nvmet-export"
-	rig.Run(t, export, "--address", "192.0.2.1", "--allow-any", "--nqn", nqn, rig.File(t, 64<<20))
+	rig.Run(t, export, "--address", "192.0.2.1", "--allow-any", "--uuid", "6f1c2b9e-3d4a-4e57-9a60-1b2c3d4e5f60", "--nqn", nqn, rig.File(t, 64<<20))
 	t.Cleanup(func() { rig.Run(t, export, "--undo", nqn) })
 	term := rig.NewTerminal(t)
 	term.EmulateKVM("")

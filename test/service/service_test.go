@@ -167,8 +167,8 @@ func testStateFiles(t *testing.T) {
 }
 
 func followLibvirtPage(t *testing.T, page *rig.Page) {
-	for _, disk := range []string{"guest-root", "guest-data"} {
-		rig.Run(t, "nvmet-export", "--address", "storage", "--allow-any", "--nqn", "nqn.2026-01.com.example:"+disk, rig.File(t, 64<<20))
+	for disk, uuid := range map[string]string{"guest-root": "0b7e5c1a-52d8-4c3f-8e19-7a4d2f6b9c01", "guest-data": "d94a3e70-1f6b-4a82-b5c3-2e8f0a7d6b02"} {
+		rig.Run(t, "nvmet-export", "--address", "storage", "--allow-any", "--uuid", uuid, "--nqn", "nqn.2026-01.com.example:"+disk, rig.File(t, 64<<20))
 	}
 	agent := rig.Dir(t) + "/agent"
 	rig.Run(t, "systemctl", "start", "libvirtd")

@@ -1,4 +1,4 @@
-# For promtool test rules. Each alert fires for the disk "bad", and none for "good".
+# For promtool test rules. In the first test, alerts fire for the disk "bad", and none for "good".
 rule_files: [../../../packaging/alerts.yml]
 evaluation_interval: 1m
 tests:
@@ -37,3 +37,18 @@ tests:
       - expr: count by (disk) (ALERTS{alertstate="firing"})
         eval_time: 40m
         exp_samples: [{labels: '{disk="bad"}', value: 11}]
+
+  # A disk that waits for its volume is not reported as one without a path.
+  - interval: 15s
+    input_series:
+      - {series: 'vhost_blk_rdma_state{disk="running",state="live"}', values: 0x40}
+      - {series: 'vhost_blk_rdma_writer_blocked{disk="running"}', values: 1x40}
+      - {series: 'vhost_blk_rdma_writer_state{disk="running",state="lost"}', values: 1x40}
+      - {series: 'vhost_blk_rdma_writer_blocked{disk="paused"}', values: 0x40}
+      - {series: 'vhost_blk_rdma_writer_state{disk="paused",state="lost"}', values: 1x40}
+    promql_expr_test:
+      - expr: count by (disk, alertname) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{disk="running",alertname="VhostBlkVolumeNotOwned"}', value: 1}
+          - {labels: '{disk="paused",alertname="VhostBlkVolumeLost"}', value: 1}
