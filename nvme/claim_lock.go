@@ -1,6 +1,7 @@
 package nvme
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"time"
@@ -36,7 +37,7 @@ func (k *claimLoop) takeLock() (ready bool, err error) {
 		}
 		return k.reserving, nil
 	case !locked && !last.Running:
-		return false, k.wait("", "another process on this host is taking the volume")
+		return false, k.wait(k.other, cmp.Or(k.problem, "another process on this host is taking the volume"))
 	case !locked:
 		_ = l.write(waiterNote, k.note(false))
 		return false, k.wait(last.String(), fmt.Sprintf("the volume is in use by %v; stop its VM, or give both --single-writer off if they share a cluster file system", last))

@@ -302,7 +302,8 @@ func (s *reservationStep) evict(victim spec.Registrant) error {
 		}
 	}
 	if s.key == 0 {
-		return s.replaceKey(key(s.self.Key))
+		s.challenged = nil
+		return s.replaceKey(key(victim.Key))
 	}
 	err := s.client.preempt(s.key, key(victim.Key))
 	if err == nil && s.controller.drains {
@@ -315,9 +316,12 @@ func (s *reservationStep) evict(victim spec.Registrant) error {
 func (s *reservationStep) take() (time.Duration, error) {
 	// A VM that has never had the volume must first remove the keys of all that have.
 	obstacles := slices.DeleteFunc(slices.Clone(s.rivals), func(r spec.Registrant) bool {
-		return !r.Holder && r.HostID != s.controller.hostID && (s.claim.Key != 0 || key(r.Key).role() == roleWaiting)
+		return !r.Holder && (s.claim.Key != 0 || key(r.Key).role() == roleWaiting)
 	})
 	switch {
+	case s.key == 0:
+		// Another process's key is under our host ID, and must make room first.
+		return s.challenge([]spec.Registrant{*s.self})
 	case len(obstacles) > 0 && s.holds:
 		return 0, s.release()
 	case len(obstacles) > 0:

@@ -8,8 +8,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 )
 
 // owner names a request that may pass a fence. Zero is nobody.
