@@ -92,10 +92,12 @@ func (h *Host) pruneFences(now instant) {
 	h.recordStale = h.recordStale || len(h.fences) < before
 }
 
+// fenced tells whether a write of unknown fate may still land.
 func (h *Host) fenced() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.fences.last() > h.sys.Now()
+	now := h.sys.Now()
+	return slices.ContainsFunc(h.fences, func(f fence) bool { return f.unconfirmed || f.until > now })
 }
 
 // newOwner needs h.mu.

@@ -59,7 +59,7 @@ func milliseconds(d time.Duration) int64 { return (d + time.Millisecond - 1).Mil
 // snapshot needs h.mu.
 func (h *Host) snapshot(fences fenceSet) record {
 	r := record{
-		Version: recordVersion, Boot: h.boot, Run: h.run, Clean: !h.inUse,
+		Version: recordVersion, Boot: h.boot, Run: h.run, Clean: !h.inUse || h.own.claim.State == claimWaiting,
 		FenceTime: milliseconds(h.fenceTime), Fences: []storedFence{}, Volume: h.volume, Claim: h.own.claim,
 	}
 	now := h.sys.Now()
