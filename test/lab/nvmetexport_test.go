@@ -72,6 +72,28 @@ func TestExportServesAFileAndKeepsItsIdentity(t *testing.T) {
 	exportDisk(t, "--undo", file)
 }
 
+func TestExportTurnsReservationsOnAndPrintsTheUUID(t *testing.T) {
+	wantNothingLeft(t)
+	const nqn, id = "nqn.2026-01.test.lab:by-id", "0b5e7a52-6f0c-4c1d-9d3e-5a1f2b3c4d5e"
+	file := rig.File(t, 8<<20)
+	args := []string{file, "--address", "storage", "--allow-any", "--by-id"}
+	first := rig.Try(t, exportScript(), append(args, "--nqn", nqn, "--uuid", id)...)
+	t.Cleanup(func() { exportDisk(t, "--undo", file) })
+	if want := "nvme+rdma://192.0.2.1:4420/" + nqn + "/uuid." + id + "\n"; first.Stdout != want || first.Stderr != "" {
+		t.Fatalf("want only %q, got %+v", want, first)
+	}
+	namespace := "/sys/kernel/config/nvmet/subsystems/" + nqn + "/namespaces/1"
+	if got := rig.Run(t, "cat", namespace+"/resv_enable"); got != "1\n" {
+		t.Errorf("resv_enable is %q", got)
+	}
+
+	// The loop device would go away if nothing held it open.
+	rig.Run(t, "sh", "-ec", "cd "+namespace+"; exec 3<$(cat device_path); echo 0 >enable; echo 0 >resv_enable; echo 1 >enable")
+	if again := rig.Try(t, exportScript(), args...); again.Stdout != first.Stdout || !strings.Contains(again.Stderr, "without reservations") {
+		t.Errorf("want the same URL and a warning for an export without reservations, got %+v", again)
+	}
+}
+
 func TestExportRefusesAndLeavesNothing(t *testing.T) {
 	wantNothingLeft(t)
 	file, mounted, qcow := rig.File(t, 8<<20), rig.File(t, 8<<20), rig.File(t, 1<<20)
