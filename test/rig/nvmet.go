@@ -88,9 +88,12 @@ func NewSubsystem(t testing.TB) *Subsystem {
 	}
 	s.dir = filepath.Join(nvmetRoot, "subsystems", s.NQN)
 	t.Cleanup(func() {
+		for _, n := range s.namespaces {
+			n.endStalls()
+		}
 		s.Destroy()
 		for _, n := range s.namespaces {
-			n.release()
+			n.close()
 		}
 	})
 	s.Rebuild()
@@ -263,6 +266,9 @@ func (p *Port) Up() {
 
 // URL returns the sidecar's --target for this port, with no namespace ID.
 func (p *Port) URL() string { return p.URLVia(p.Address) }
+
+// URLByID is URL for one namespace, named by its UUID.
+func (p *Port) URLByID(n *Namespace) string { return p.URL() + "/uuid." + n.UUID }
 
 // URLVia is URL with another name or address for the host.
 func (p *Port) URLVia(host string) string {

@@ -178,6 +178,18 @@ func Binary(t testing.TB) string {
 	return program(t, "./cmd/vhost-blk-rdma")
 }
 
+// ReleasedBinary returns the path of the last release's vhost-blk-rdma, which
+// scripts/lab builds from the git history.
+func ReleasedBinary(t testing.TB) string {
+	t.Helper()
+	RequireLab(t)
+	const path = "/usr/local/bin/vhost-blk-rdma-released"
+	if !exists(path) {
+		t.Fatal("scripts/lab could not build the last release; fetch the whole git history, or set VBR_RELEASED_BINARY")
+	}
+	return path
+}
+
 var programs struct {
 	sync.Mutex
 	built map[string]bool

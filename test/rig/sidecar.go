@@ -21,6 +21,7 @@ type Sidecar struct {
 	Socket  string
 	Args    []string // Flags other than --socket-path.
 	Env     []string // Added to the environment.
+	LockDir string   // The test's LockDir. Another folder plays another host.
 	AsUser  bool     // Run as the lab's ordinary user.
 	MemLock int64    // Limit of locked memory, if not zero.
 
@@ -30,7 +31,7 @@ type Sidecar struct {
 // NewSidecar describes a sidecar without starting it.
 func NewSidecar(t testing.TB, args ...string) *Sidecar {
 	t.Helper()
-	return &Sidecar{Binary: Binary(t), Socket: filepath.Join(Dir(t), "disk.sock"), Args: args, t: t}
+	return &Sidecar{Binary: Binary(t), Socket: filepath.Join(Dir(t), "disk.sock"), Args: args, LockDir: LockDir(t), t: t}
 }
 
 // StartSidecar starts a sidecar and waits until it listens.
@@ -47,6 +48,9 @@ func (s *Sidecar) Launch() {
 	var argv, env []string
 	if s.MemLock != 0 {
 		argv = append(argv, "prlimit", fmt.Sprint("--memlock=", s.MemLock))
+	}
+	if s.LockDir != "" && takesLockDir(s.t, s.Binary) {
+		env = append(env, "VHOST_BLK_RDMA_LOCK_DIR="+s.LockDir)
 	}
 	if s.AsUser {
 		RequireLab(s.t)

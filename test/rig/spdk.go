@@ -1,0 +1,120 @@
+package rig
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/google/uuid"
+)
+
+const spdkService = 4430
+
+// oneSPDK makes tests take turns, since the target polls on a whole CPU.
+var oneSPDK sync.Mutex
+
+// SPDKOptions describe the namespace of SPDK's target.
+type SPDKOptions struct {
+	Size      int64
+	BlockSize int  // 512, or 4096.
+	Stallable bool // Gives the store a StallingDisk.
+	RAMDisk   bool // SPDK's own in place of a Store. Only this one takes discards.
+}
+
+// SPDK is SPDK's target with one namespace, on the lab's IPv4 address over both
+// transports. Its reservations persist.
+type SPDK struct {
+	*Store
+	NQN, UUID string
+
+	t       testing.TB
+	program string
+	config  string
+	process *Process
+}
+
+// StartSPDK starts the build that VBR_SPDK_DIR names, and skips the test if there
+// is none.
+func StartSPDK(t testing.TB, o SPDKOptions) *SPDK {
+	t.Helper()
+	RequireLab(t)
+	build := os.Getenv("VBR_SPDK_DIR")
+	if build == "" {
+		t.Skip("set VBR_SPDK_DIR to a build of SPDK, and pass it to scripts/lab with --share")
+	}
+	oneSPDK.Lock()
+	t.Cleanup(oneSPDK.Unlock)
+	HugePages(t, 768<<20)
+	dir := Dir(t)
+	s := &SPDK{
+		Store: &Store{t: t}, NQN: fmt.Sprint("nqn.2026-01.test.lab:spdk", nextID()), UUID: uuid.NewString(),
+		t: t, program: filepath.Join(build, "build/bin/nvmf_tgt"), config: dir + "/spdk.json",
+	}
+	// Debian 13 renamed this library, and a build from another system knows the old name.
+	must(t, os.Symlink("/usr/lib/x86_64-linux-gnu/libaio.so.1t64", dir+"/libaio.so.1"))
+	t.Cleanup(s.close)
+	o.BlockSize = cmp.Or(o.BlockSize, 512)
+	if !o.RAMDisk {
+		s.open(dir+"/namespace", NamespaceOptions{Size: o.Size, BlockSize: o.BlockSize, Stallable: o.Stallable})
+	}
+	s.writeConfig(o, dir+"/reservations.json")
+	s.Rebuild()
+	t.Cleanup(s.endStalls)
+	return s
+}
+
+// writeConfig uses an AIO device on the store. SPDK's delay device could not
+// replace a StallingDisk: it writes at once, and delays only the completion.
+func (s *SPDK) writeConfig(o SPDKOptions, reservations string) {
+	s.t.Helper()
+	type object = map[string]any
+	call := func(method string, params object) object { return object{"method": method, "params": params} }
+	nvmf := []object{
+		call("nvmf_create_subsystem", object{"nqn": s.NQN, "allow_any_host": true}),
+		call("nvmf_subsystem_add_ns", object{"nqn": s.NQN, "namespace": object{"bdev_name": "disk", "ptpl_file": reservations}}),
+	}
+	for _, transport := range []Transport{RDMA, TCP} {
+		nvmf = append(nvmf,
+			call("nvmf_create_transport", object{"trtype": transport, "max_srq_depth": 512, "iobuf_small_cache_size": 256, "iobuf_large_cache_size": 32}),
+			call("nvmf_subsystem_add_listener", object{"nqn": s.NQN, "listen_address": object{
+				"trtype": transport, "adrfam": "ipv4", "traddr": IPv4, "trsvcid": fmt.Sprint(spdkService),
+			}}))
+	}
+	disk := call("bdev_aio_create", object{"name": "disk", "filename": s.device, "block_size": o.BlockSize, "uuid": s.UUID})
+	if o.RAMDisk {
+		disk = call("bdev_malloc_create", object{"name": "disk", "num_blocks": o.Size / int64(o.BlockSize), "block_size": o.BlockSize, "uuid": s.UUID})
+	}
+	config, err := json.Marshal(object{"subsystems": []object{
+		{"subsystem": "bdev", "config": []object{disk}},
+		{"subsystem": "nvmf", "config": nvmf},
+	}})
+	must(s.t, err)
+	must(s.t, os.WriteFile(s.config, config, 0o600))
+}
+
+// Destroy kills the target. The store and the reservations stay.
+func (s *SPDK) Destroy() {
+	s.t.Helper()
+	s.process.Kill()
+}
+
+// Rebuild undoes Destroy.
+func (s *SPDK) Rebuild() {
+	s.t.Helper()
+	cmd := exec.Command(s.program, "--json", s.config, "-r", s.config+".rpc", "-m", "[1]", "-s", "640",
+		"--no-pci", "--huge-unlink", "--num-trace-entries", "0")
+	cmd.Env = append(os.Environ(), "OPENSSL_CONF="+os.DevNull) // SPDK insists on a file, and the lab has none.
+	cmd.Env = append(cmd.Env, "LD_LIBRARY_PATH="+filepath.Dir(s.config))
+	s.process = start(s.t, "SPDK", cmd)
+	s.process.WaitLog("NVMe/TCP Target Listening")
+}
+
+// URL returns the sidecar's --target, with no namespace ID.
+func (s *SPDK) URL(transport Transport) string {
+	return fmt.Sprintf("nvme+%s://%s:%d/%s", transport, IPv4, spdkService, s.NQN)
+}
