@@ -208,7 +208,8 @@ func (w *worker) finish() {
 // in its ring. The session's next call comes after this pass has published.
 func (w *worker) arrived(r *ring, s *slot) bool {
 	s.awaited = false
-	if w.awaited--; w.awaited == 0 {
+	if w.awaited--; w.awaited == 0 && w.draining {
+		w.draining = false
 		w.drained <- struct{}{}
 	}
 	if !errors.Is(s.Err, block.ErrCanceled) {

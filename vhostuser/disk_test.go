@@ -29,7 +29,9 @@ type fakeDisk struct {
 	queues   []*fakeQueue
 	regions  map[*guestmem.Region]bool
 	started  bool
-	events   []string // all but fresh requests
+	drains   int
+	slow     map[string]chan struct{} // by method: see stall
+	events   []string                 // all but fresh requests
 
 	client   *block.Client // while one is attached
 	calls    []string      // that decide who may write
@@ -87,6 +89,23 @@ func (d *fakeDisk) waitOpen(n int) {
 	})
 }
 
+// stall keeps the session in a method, to which cause must lead, until proceed.
+func (d *fakeDisk) stall(method string, cause func()) (proceed func()) {
+	gate := make(chan struct{})
+	d.locked(func() { d.slow = map[string]chan struct{}{method: gate} })
+	cause()
+	gate <- struct{}{}
+	return func() { close(gate) }
+}
+
+func (d *fakeDisk) mayStall(method string) {
+	var gate chan struct{}
+	if d.locked(func() { gate = d.slow[method] }); gate != nil {
+		<-gate
+		<-gate
+	}
+}
+
 func (d *fakeDisk) grow() {
 	d.locked(func() {
 		d.data = append(d.data, make([]byte, len(d.data))...)
@@ -123,6 +142,7 @@ func (d *fakeDisk) Settle(ctx context.Context) error {
 }
 
 func (d *fakeDisk) Start() (err error) {
+	d.mayStall("Start")
 	d.locked(func() {
 		if d.started {
 			d.t.Error("started twice")
@@ -183,6 +203,7 @@ func (d *fakeDisk) Inherited(ctx context.Context, run uint64) bool {
 }
 
 func (d *fakeDisk) AddMemory(r *guestmem.Region) error {
+	d.mayStall("AddMemory")
 	d.locked(func() { d.regions[r] = true; d.note("add") })
 	return nil
 }
@@ -296,6 +317,8 @@ func (q *fakeQueue) Cancel(match func(*block.Request) bool) {
 		}
 	})
 }
+
+func (q *fakeQueue) Drain() { q.locked(func() { q.drains++ }) }
 
 func (q *fakeQueue) Close() error {
 	q.locked(func() {

@@ -22,6 +22,7 @@ type script struct {
 	protocol   uint64
 	inflight   frontend.Message
 	base       uint32
+	extra      *frontend.Region // for "plug"
 }
 
 func newScript(t *testing.T, b *backend) *script {
@@ -105,6 +106,7 @@ func (s *script) play(words string) {
 				set(frontend.AddMemReg, p(uint64(0), r.Describe()), r.FD)
 			}
 		},
+		"plug": func() { set(frontend.AddMemReg, p(uint64(0), s.extra.Describe()), s.extra.FD) },
 		"post": func() { post(s.t, s.vm, 0, read, 0); eventFD(s.kick).signal() },
 		"idle": func() {
 			before := s.vm.Queue(0).UsedIndex()

@@ -71,7 +71,15 @@ func (w *worker) sleep() {
 	if len(events) == 0 && w.naps > 0 {
 		w.naps--
 	}
+	// A sleep that a signal ends, as SIGCONT does, reports no event, and a full
+	// list may leave the socket's out.
+	if len(events) == 0 || len(events) == cap(events) {
+		w.checkHangUp()
+	}
 	for _, event := range events {
+		if event.Fd == w.connFD {
+			w.checkHangUp()
+		}
 		if r := w.byKick[eventFD(event.Fd)]; r != nil {
 			w.heat(r)
 			if r.virgin && r.halted == 0 {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"time"
 
 	"go.uber.org/zap"
@@ -39,6 +40,9 @@ func (s *session) startRings() error {
 func (s *session) startRing(v *vring) error {
 	if v.ring != nil || v.kick == noEvent || !v.enabled || s.refused {
 		return nil
+	}
+	if hungUp(s.conn) {
+		return io.EOF // the message outlived its sender
 	}
 	record, err := s.inflight.record(v.index)
 	if err != nil {
@@ -136,23 +140,37 @@ func (s *session) stopRing(v *vring) error {
 
 	v.worker.do(func(*worker) { r.halted |= haltDisabled })
 	s.drain(s.stopBy, func(sl *slot) bool { return sl.ring == r })
+	if hungUp(s.conn) {
+		return io.EOF // what was canceled stays marked, and none of it fails
+	}
 	v.worker.do(func(w *worker) { w.retire(r) })
 	v.base, v.ring, v.worker = r.vq.Base(), nil, nil
 	if s.running--; s.running > 0 {
 		return nil
 	}
 	defer s.stopDevice()
-	if fencer, ok := s.server.dev.(block.Fencer); ok {
-		if err := fencer.Settle(s.final); err != nil {
-			return fmt.Errorf("wait until no earlier write can land: %w", err)
-		}
-	}
-	return nil
+	return s.settle()
 }
 
-// drain waits for the open requests that match, and cancels them at the deadline.
-// Canceled ones stay open in their rings. The caller has halted the rings that
-// could add to them.
+// settle waits until another host may use the disk.
+func (s *session) settle() error {
+	fencer, ok := s.server.dev.(block.Fencer)
+	if !ok {
+		return nil
+	}
+	switch err := fencer.Settle(s.final); {
+	case err == nil:
+		return nil
+	case hungUp(s.conn):
+		return io.EOF
+	default:
+		return fmt.Errorf("wait until no earlier write can land: %w", err)
+	}
+}
+
+// drain waits for the open requests that match, and cancels them at the deadline
+// or a hang-up. Canceled ones stay open in their rings. The caller has halted the
+// rings that could add to them.
 func (s *session) drain(deadline time.Time, match func(*slot) bool) {
 	s.show(true)
 	ctx, cancel := context.WithDeadline(s.final, deadline)
@@ -161,9 +179,11 @@ func (s *session) drain(deadline time.Time, match func(*slot) bool) {
 	var late []*worker
 	for _, w := range s.workers {
 		if !w.wait(w.drained, ctx.Done()) {
-			w.do((*worker).cancel)
 			late = append(late, w)
 		}
+	}
+	if len(late) > 0 {
+		s.onWorkers((*worker).cancel)
 	}
 	for _, w := range late {
 		w.wait(w.drained, nil)

@@ -16,6 +16,7 @@ const (
 	haltBroken        // until the ring is stopped
 	haltMemory        // until the next memory map
 	haltUnmapped      // the ring's own memory is gone, and it has no open request
+	haltHungUp        // for good
 )
 
 // ring is a running ring, as its worker sees it.

@@ -210,16 +210,3 @@ func withFD(conn *net.UnixConn, f func(fd int)) {
 		_ = raw.Control(func(fd uintptr) { f(int(fd)) })
 	}
 }
-
-// hungUp tells whether either end has closed the socket.
-func hungUp(conn *net.UnixConn) bool {
-	closed := true
-	withFD(conn, func(fd int) {
-		fds := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}
-		for _, err := unix.Poll(fds, 0); errors.Is(err, unix.EINTR); {
-			_, err = unix.Poll(fds, 0)
-		}
-		closed = fds[0].Revents != 0
-	})
-	return closed
-}

@@ -16,10 +16,6 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtioblk"
 )
 
-// leaveTimeout is the most that open requests get after their front end has gone.
-// Nobody waits for their results, and the next front end may be waiting for us.
-const leaveTimeout = 5 * time.Second
-
 // silenceTimeout is how long a new front end may say nothing before that is logged.
 const silenceTimeout = 3 * time.Second
 
@@ -31,8 +27,8 @@ type session struct {
 	conn   *net.UnixConn
 	peer   unix.Ucred
 	gone   chan struct{}
-	// final ends one stop timeout after the server was told to end. Every wait
-	// derives from it.
+	// final ends one stop timeout after the server was told to end, or as soon as
+	// the front end hangs up. Every wait derives from it.
 	final context.Context
 
 	spoke    bool   // a message has arrived
@@ -82,6 +78,12 @@ func (s *session) serve(ctx context.Context) error {
 		}
 	})()
 	s.final = final
+	stopWatching, err := onHangUp(s.conn, expire)
+	if err != nil {
+		_ = s.conn.Close()
+		s.log.Error("dropped the front end", zap.Int32("pid", s.peer.Pid), zap.Error(err))
+		return err
+	}
 
 	messages := make(chan *message)
 	var readErr error
@@ -94,15 +96,16 @@ func (s *session) serve(ctx context.Context) error {
 			}
 		}
 	}()
-	err := s.run(ctx, messages)
+	err = s.run(ctx, messages)
 
 	// On our own exit the socket stays open until the rings are quiet: QEMU would
 	// otherwise turn to the next process while we still serve them.
 	exiting := err == nil
 	if exiting {
-		s.quiesce(s.server.options.StopTimeout)
+		s.quiesce()
 		s.releaseDevice(!hungUp(s.conn))
 	}
+	stopWatching()
 	_ = s.conn.Close()
 	for m := range messages {
 		m.close()
@@ -117,7 +120,7 @@ func (s *session) serve(ctx context.Context) error {
 		s.log.Error("dropped the front end", zap.Int32("pid", s.peer.Pid), zap.Error(err))
 	}
 	if !exiting {
-		s.quiesce(min(s.server.options.StopTimeout, leaveTimeout))
+		s.quiesce()
 		s.inflight.disown()
 		s.releaseDevice(false)
 	}
@@ -186,6 +189,8 @@ func (s *session) handle(m *message) error {
 	var status uint64
 	switch {
 	case err == nil:
+	case errors.Is(err, io.EOF):
+		return err
 	case errors.Is(err, errRefused):
 		status = 1
 	case acknowledge:
@@ -237,9 +242,9 @@ func (s *session) complain(problem string) {
 
 // quiesce brings all I/O to an end. Unlike a stop that the front end asked for, it
 // leaves what did not finish marked in the inflight area.
-func (s *session) quiesce(limit time.Duration) {
+func (s *session) quiesce() {
 	s.onWorkers(func(w *worker) { w.haltAll(haltDisabled) })
-	s.drain(time.Now().Add(limit), func(*slot) bool { return true })
+	s.drain(time.Now().Add(s.server.options.StopTimeout), anySlot)
 }
 
 // releaseDevice ends the session's use of the device. No request is open.

@@ -3,6 +3,7 @@ package vhostuser
 import (
 	"errors"
 	"fmt"
+	"net"
 	"runtime/debug"
 	"slices"
 	"sync/atomic"
@@ -33,6 +34,10 @@ type worker struct {
 	release  func()
 	quit     bool
 
+	conn   *net.UnixConn // the front end's, only to see it hang up
+	connFD int32         // its name among the poller's events
+	hungUp bool
+
 	disk   virtioblk.Disk
 	dirty  *guestmem.DirtyLog
 	inFlux bool
@@ -48,10 +53,11 @@ type worker struct {
 	naps    int // left
 	thread  thread
 
-	slots   []*slot // by tag
-	free    []*slot // the last one freed is the next one used: it is in the cache
-	awaited int
-	tally   [opCount]OpStats
+	slots    []*slot // by tag
+	free     []*slot // the last one freed is the next one used: it is in the cache
+	awaited  int
+	draining bool // the session waits for drained
+	tally    [opCount]OpStats
 
 	heads    [fetchBatch]uint16
 	chain    virtq.Chain
@@ -65,6 +71,12 @@ func (s *session) startWorker(index int) (*worker, error) {
 	if err != nil {
 		return nil, err
 	}
+	connFD := -1
+	withFD(s.conn, func(fd int) { connFD, err = fd, p.Watch(fd, false) })
+	if err != nil {
+		_ = p.Close()
+		return nil, err
+	}
 	queue, err := s.server.dev.OpenQueue(p)
 	if err != nil {
 		_ = p.Close()
@@ -75,7 +87,7 @@ func (s *session) startWorker(index int) (*worker, error) {
 		queue: queue, poller: p, log: s.log, counters: s.server.countersOf(index),
 		answered: make(chan struct{}, 1), drained: make(chan struct{}, 1), unjam: s.unjam,
 		disk: s.disk(), dirty: s.activeLog(), inFlux: s.inFlux != nil,
-		byKick: map[eventFD]*ring{}, pacer: s.server.pacer,
+		byKick: map[eventFD]*ring{}, pacer: s.server.pacer, conn: s.conn, connFD: int32(connFD),
 	}
 	cpus := o.CPUs
 	if len(cpus) == o.Workers {
@@ -149,22 +161,29 @@ func (w *worker) close() error {
 
 // await has drained signalled once the open requests that match are back.
 func (w *worker) await(match func(*slot) bool) {
-	for _, s := range w.slots {
-		if s.ring != nil && match(s) {
-			s.awaited = true
-			w.awaited++
-		}
-	}
-	if w.awaited == 0 {
+	w.checkHangUp()
+	w.markAwaited(match)
+	if w.draining = w.awaited > 0; !w.draining {
 		w.drained <- struct{}{}
-	} else if drainer, ok := w.queue.(block.Drainer); ok {
+	} else if drainer, ok := w.queue.(block.Drainer); ok && !w.hungUp {
 		drainer.Drain()
 	}
 }
 
+func (w *worker) markAwaited(match func(*slot) bool) {
+	for _, s := range w.slots {
+		if s.ring != nil && !s.awaited && match(s) {
+			s.awaited = true
+			w.awaited++
+		}
+	}
+}
+
+func anySlot(*slot) bool { return true }
+
 // cancel cuts the awaited requests short.
 func (w *worker) cancel() {
-	if w.awaited > 0 {
+	if w.checkHangUp(); w.awaited > 0 && !w.hungUp {
 		w.log.Warn("storage did not finish in time: canceling requests", zap.Int("requests", w.awaited))
 		w.queue.Cancel(func(r *block.Request) bool { return w.slots[r.Tag].awaited })
 	}
@@ -179,6 +198,7 @@ func (w *worker) adopt(r *ring, kick eventFD) error {
 	w.rings = append(w.rings, r)
 	w.turn = slices.Index(w.hot, r) // its replays go out in the next pass
 	w.interrupt(r)                  // the last process may have died before it could
+	w.checkHangUp()                 // the device may have been slow to start
 	return nil
 }
 
