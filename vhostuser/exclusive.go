@@ -18,8 +18,10 @@ func (a *attachment) noteArea(f *inflight) {
 	}
 }
 
-// attach introduces the VM to the device, unless that was done before.
+// attach claims the current inflight area, and introduces the VM to the device
+// unless that was done before.
 func (s *session) attach() {
+	s.inflight.claim(s.server.dev)
 	if s.attachment.attached {
 		return
 	}

@@ -22,7 +22,7 @@ type script struct {
 	protocol   uint64
 	inflight   frontend.Message
 	base       uint32
-	extra      *frontend.Region // for "plug"
+	log        int
 }
 
 func newScript(t *testing.T, b *backend) *script {
@@ -106,7 +106,21 @@ func (s *script) play(words string) {
 				set(frontend.AddMemReg, p(uint64(0), r.Describe()), r.FD)
 			}
 		},
-		"plug": func() { set(frontend.AddMemReg, p(uint64(0), s.extra.Describe()), s.extra.FD) },
+		"plug": func() {
+			dimm, err := s.vm.Plug(1 << 20)
+			must(s.t, err)
+			set(frontend.AddMemReg, p(uint64(0), dimm.Describe()), dimm.FD)
+		},
+		"log": func() {
+			fd, err := unix.MemfdCreate("log", unix.MFD_CLOEXEC)
+			must(s.t, errors.Join(err, unix.Ftruncate(fd, 1<<20)))
+			s.t.Cleanup(func() { _ = unix.Close(fd) })
+			_, err = s.conn.Call(frontend.SetLogBase, p(uint64(1<<20), uint64(0)), fd)
+			must(s.t, err)
+			s.log = fd
+		},
+		"save": func() { s.wantTransfer(transferSave, "", 0) },
+		"load": func() { s.wantTransfer(transferLoad, "", 0) },
 		"post": func() { post(s.t, s.vm, 0, read, 0); eventFD(s.kick).signal() },
 		"idle": func() {
 			before := s.vm.Queue(0).UsedIndex()

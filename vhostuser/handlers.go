@@ -36,6 +36,9 @@ var handlers = map[request]handler{
 	setLogBase:     {"SET_LOG_BASE", (*session).setLogBase, true},
 	setLogFD:       {"SET_LOG_FD", ignore, false},
 
+	setDeviceStateFD: {"SET_DEVICE_STATE_FD", (*session).setDeviceStateFD, true},
+	checkDeviceState: {"CHECK_DEVICE_STATE", (*session).checkDeviceState, true},
+
 	getInflightFD: {"GET_INFLIGHT_FD", (*session).getInflightFD, true},
 	setInflightFD: {"SET_INFLIGHT_FD", (*session).setInflightFD, false},
 
@@ -73,6 +76,9 @@ func (s *session) setFeatures(m *message) error {
 	s.features = features
 	s.refreshDisk()
 	s.installLog()
+	if features&featureLogAll == 0 {
+		return s.releaseHold("dirty logging has ended")
+	}
 	return nil
 }
 

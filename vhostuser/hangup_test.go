@@ -87,9 +87,6 @@ func TestASleepingWorkerNoticesAHangUpByItself(t *testing.T) {
 	b.disk.holdAll()
 	s.play("post")
 	b.disk.waitOpen(1)
-	dimm, err := s.vm.Plug(1 << 20)
-	must(t, err)
-	s.extra = dimm
 	defer b.disk.stall("AddMemory", func() { s.play("plug") })()
 
 	must(t, s.conn.Close())

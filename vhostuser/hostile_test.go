@@ -148,7 +148,7 @@ func TestMemoryTruncatedUnderUs(t *testing.T) {
 			s.inflight = frontend.Message{Payload: frontend.Payload(uint64(1<<20), uint64(0), uint16(1), uint16(128)), FDs: files[:1]}
 			_, err := s.conn.Call(frontend.SetLogBase, frontend.Payload(uint64(1<<20), uint64(0)), files[1])
 			must(t, err)
-			s.play(qemuRealize + qemuStart + "post done features?")
+			s.play(qemuRealize + qemuStart + "features? post done features?")
 			must(t, unix.Ftruncate(files[victim], 0))
 			s.play("post")
 			b.waitLog("halted a ring")

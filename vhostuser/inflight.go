@@ -58,7 +58,7 @@ func (s *session) setInflightFD(m *message) error {
 	switch {
 	case err != nil:
 		return err
-	case s.running > 0:
+	case s.running > 0 || s.anyHeld():
 		return errors.New("rings are running")
 	case s.refused:
 		return errRefused // the guest's reboot does not make it the right disk
@@ -101,7 +101,7 @@ func (s *session) setInflightFD(m *message) error {
 	return nil
 }
 
-// open checks the area and claims it for this process.
+// open checks the area, and reads what the last process left.
 func (f *inflight) open(dev block.Device, r inflightRange) (err error) {
 	if f.area, err = virtq.OpenArea(f.file.Bytes(), dev.Info().Identity, r.Queues, r.RingSize); err != nil {
 		return err
@@ -112,12 +112,20 @@ func (f *inflight) open(dev block.Device, r inflightRange) (err error) {
 			f.unreplayed[i] = true
 		}
 	}
+	f.lastRun = f.area.Run()
+	return nil
+}
+
+// claim puts our name on the area, before we take or put back a request. Until
+// then it names the last process that did, however many only held its rings.
+func (f *inflight) claim(dev block.Device) {
 	var run uint64
 	if fencer, ok := dev.(block.Fencer); ok {
 		run = fencer.Run()
 	}
-	f.lastRun = f.area.SwapRun(run)
-	return nil
+	if f.area != nil {
+		_ = guestmem.Guard(func() { f.area.SwapRun(run) })
+	}
 }
 
 // record returns the place where a ring keeps track of its requests.

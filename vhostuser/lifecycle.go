@@ -48,6 +48,10 @@ func (s *session) startRing(v *vring) error {
 	if err != nil {
 		return fmt.Errorf("ring %d: %w", v.index, err)
 	}
+	if s.holdRing(v) {
+		s.problem = ""
+		return nil
+	}
 	var vq *virtq.Ring
 	var open []uint16
 	if fault := guestmem.Guard(func() { vq, open, err = virtq.Start(v.layout, s.mem, s.features, v.base, record) }); fault != nil {
@@ -67,9 +71,6 @@ func (s *session) startRing(v *vring) error {
 		return nil
 	case err != nil:
 		return fmt.Errorf("ring %d: %w", v.index, err)
-	}
-	if s.inflight.unreplayed[v.index] && s.running == 0 {
-		s.markAllDirty()
 	}
 	if err := s.runRing(v, vq, open); err != nil {
 		return fmt.Errorf("ring %d: %w", v.index, err)
@@ -104,7 +105,7 @@ func (s *session) runRing(v *vring, vq *virtq.Ring, open []uint16) (err error) {
 	if w.do(func(w *worker) { err = w.adopt(r, v.kick) }); err != nil {
 		return err
 	}
-	v.ring, v.worker = r, w
+	v.ring, v.worker, v.held = r, w, false
 	s.running++
 
 	// The worker runs a batch between any two calls.
@@ -125,23 +126,41 @@ func (s *session) stopDevice() {
 	}
 }
 
-// stopRing ends a ring's I/O. What has not finished by the stop timeout goes back
-// into the ring or fails. After the last ring, another host may use the disk.
-func (s *session) stopRing(v *vring) error {
-	defer v.kick.replace(noEvent)
+// pauseRing brings a running ring to rest, so that nothing touches its memory
+// afterwards: cloud-hypervisor pauses a VM with SET_VRING_ENABLE alone. What has not
+// finished by the stop timeout stays open in the ring and the inflight area.
+func (s *session) pauseRing(v *vring) error {
 	r := v.ring
-	if r == nil {
-		return nil
-	}
 	if time.Since(s.lastStop) > sameStop {
 		s.stopBy = time.Now().Add(s.server.options.StopTimeout)
 	}
 	defer func() { s.lastStop = time.Now() }()
 
-	v.worker.do(func(*worker) { r.halted |= haltDisabled })
+	v.worker.do(func(w *worker) {
+		w.catchUp(r, int(v.layout.Size))
+		r.halted |= haltDisabled
+	})
 	s.drain(s.stopBy, func(sl *slot) bool { return sl.ring == r })
+	v.worker.do(func(*worker) {}) // the pass that ended the drain has published
 	if hungUp(s.conn) {
 		return io.EOF // what was canceled stays marked, and none of it fails
+	}
+	return nil
+}
+
+// stopRing ends a ring's I/O. What has not finished by the stop timeout goes back
+// into the ring or fails. After the last ring, another host may use the disk.
+func (s *session) stopRing(v *vring) error {
+	defer v.kick.replace(noEvent)
+	if v.held {
+		return s.stopHeldRing(v)
+	}
+	r := v.ring
+	if r == nil {
+		return nil
+	}
+	if err := s.pauseRing(v); err != nil {
+		return err
 	}
 	v.worker.do(func(w *worker) { w.retire(r) })
 	v.base, v.ring, v.worker = r.vq.Base(), nil, nil

@@ -177,6 +177,7 @@ func (s *session) setLogBase(m *message) error {
 	old := s.dirty
 	s.dirty = next
 	s.installLog()
+	s.markAllDirty()
 	if old != nil {
 		_ = old.Close()
 	}
@@ -191,14 +192,15 @@ func (s *session) activeLog() *guestmem.DirtyLog {
 	return s.dirty
 }
 
-// markAllDirty is for a restart in the middle of a migration. QEMU may have dropped
-// the last process's log unread, so all memory has to go again.
+// markAllDirty is for a connection that starts in the middle of a migration, as
+// soon as it has a log. QEMU dropped the last one unread, so all memory has to go
+// again.
 func (s *session) markAllDirty() {
 	log := s.activeLog()
-	if log == nil {
+	if log == nil || !s.logLost {
 		return
 	}
-	s.log.Warn("restarted during a migration: it will send all memory again")
+	s.logLost = false
 	_ = guestmem.Guard(func() {
 		for _, r := range s.mem.Regions() {
 			log.Mark(r.Guest, r.Size)

@@ -41,6 +41,8 @@ const (
 	getMaxMemSlots      request = 36
 	addMemReg           request = 37
 	remMemReg           request = 38
+	setDeviceStateFD    request = 42
+	checkDeviceState    request = 43
 
 	backendConfigChange request = 2 // on the backend channel
 )
@@ -73,16 +75,17 @@ const (
 // STATUS is left out because QEMU 7.2 resets the status before it stops the
 // rings, and RESET_DEVICE because every front end stops them anyway.
 const (
-	protocolMultiqueue = 1 << 0
-	protocolLogShmFD   = 1 << 1
-	protocolReplyAck   = 1 << 3
-	protocolBackendReq = 1 << 5
-	protocolConfig     = 1 << 9
-	protocolInflight   = 1 << 12
-	protocolMemSlots   = 1 << 15
+	protocolMultiqueue  = 1 << 0
+	protocolLogShmFD    = 1 << 1
+	protocolReplyAck    = 1 << 3
+	protocolBackendReq  = 1 << 5
+	protocolConfig      = 1 << 9
+	protocolInflight    = 1 << 12
+	protocolMemSlots    = 1 << 15
+	protocolDeviceState = 1 << 19
 
 	protocolFeatures = protocolMultiqueue | protocolLogShmFD | protocolReplyAck | protocolBackendReq |
-		protocolConfig | protocolInflight | protocolMemSlots
+		protocolConfig | protocolInflight | protocolMemSlots | protocolDeviceState
 )
 
 type header struct {
@@ -117,6 +120,18 @@ type singleRegion struct {
 }
 
 type logRange struct{ Size, Offset uint64 }
+
+type stateTransfer struct{ Direction, Phase uint32 }
+
+const (
+	transferSave = 0
+	transferLoad = 1
+	phaseStopped = 0
+
+	// In replies.
+	transferFailed = 1
+	transferNoFD   = 1 << 8 // the front end's descriptor is used
+)
 
 type configHeader struct{ Offset, Size, Flags uint32 }
 

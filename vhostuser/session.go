@@ -40,10 +40,14 @@ type session struct {
 	problem  string
 
 	attachment attachment
+	sawRing    bool // one has been ready to start
+	hold       hold
+	transfer   <-chan error // of a device state that is being loaded
 
 	mem       *guestmem.Map
 	inFlux    <-chan time.Time // while a removed region may yet come back
 	dirty     *guestmem.DirtyLog
+	logLost   bool // all memory is still to be marked in it
 	inflight  inflight
 	vrings    [maxRings]*vring
 	running   int // rings
@@ -97,6 +101,7 @@ func (s *session) serve(ctx context.Context) error {
 		}
 	}()
 	err = s.run(ctx, messages)
+	s.hold.end()
 
 	// On our own exit the socket stays open until the rings are quiet: QEMU would
 	// otherwise turn to the next process while we still serve them.
@@ -142,14 +147,17 @@ func (s *session) run(ctx context.Context, messages <-chan *message) error {
 	silence := time.After(silenceTimeout)
 	for ctx.Err() == nil {
 		s.show(false)
+		var err error
 		select {
 		case m, ok := <-messages:
 			if !ok {
 				return errUnreadable
 			}
-			if err := s.handle(m); err != nil {
-				return err
-			}
+			err = s.handle(m)
+		case <-s.hold.ticks:
+			err = s.checkHeldRings()
+		case <-s.hold.inherited:
+			err = s.releaseHold("the last process still has the right to write")
 		case <-resized:
 			s.refreshDisk()
 			s.announceSize(false)
@@ -161,6 +169,9 @@ func (s *session) run(ctx context.Context, messages <-chan *message) error {
 				s.log.Warn("the front end is silent, as QEMU 7.2 is once it has missed a restart: if the VM is running, pause and resume it", zap.Int32("pid", s.peer.Pid))
 			}
 		case <-ctx.Done():
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return nil
@@ -265,6 +276,7 @@ func (s *session) releaseDevice(restarting bool) {
 func (s *session) close() {
 	s.releaseRegions(s.mem.Regions())
 	s.inflight.close()
+	_ = s.transferResult()
 	if s.dirty != nil {
 		_ = s.dirty.Close()
 	}

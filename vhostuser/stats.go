@@ -12,6 +12,7 @@ const (
 	StateAttached = "attached" // with its rings stopped: the VM is paused, or has no driver yet
 	StateRunning  = "running"
 	StateStopping = "stopping" // waiting for open requests or fences
+	StateHeld     = "held"     // the attached VM may have migrated away: see Stats.Problem
 	StateRefused  = "refused"  // the attached VM is not served: see Stats.Problem
 )
 
@@ -108,6 +109,8 @@ func (s *session) show(stopping bool) {
 		view.State = StateStopping
 	case s.refused:
 		view.State = StateRefused
+	case s.hold.active() && s.anyHeld():
+		view.State, view.Problem = StateHeld, problemHeld
 	case s.running > 0:
 		view.State = StateRunning
 	}

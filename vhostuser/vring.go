@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
@@ -18,6 +19,9 @@ type vring struct {
 	ringLog
 	enabled bool
 	ringEvents
+
+	held   bool   // it would run but for a hold, and has been neither run nor stopped since
+	heldAt uint16 // its available index then
 
 	ring   *ring // while it runs; the worker's to touch
 	worker *worker
@@ -188,13 +192,11 @@ func (s *session) enableRing(v *vring, enable bool) error {
 	if v.ring == nil {
 		return s.startRing(v)
 	}
-	v.worker.do(func(w *worker) {
-		if enable {
-			w.resume(v.ring, haltDisabled)
-		} else {
-			v.ring.halted |= haltDisabled
-		}
-	})
+	if !enable {
+		return s.pauseRing(v)
+	}
+	s.lastStop = time.Time{}
+	v.worker.do(func(w *worker) { w.resume(v.ring, haltDisabled) })
 	return nil
 }
 

@@ -221,6 +221,20 @@ func (w *worker) unwatch(r *ring) {
 	}
 }
 
+// catchUp takes the requests that wait in a ring, up to a ringful. A front end
+// that never asks for the ring's position assumes that none is left.
+func (w *worker) catchUp(r *ring, size int) {
+	w.checkHangUp()
+	w.heat(r)
+	for taken := 0; r.halted == 0 && taken < size; taken += fetchBatch {
+		before, again := r.vq.Base(), len(r.again)
+		w.turn = slices.Index(w.hot, r)
+		if w.step(); r.vq.Base() == before && len(r.again) == again {
+			return
+		}
+	}
+}
+
 // retire lets go of a ring that has no request with the device.
 func (w *worker) retire(r *ring) {
 	if r.halted&haltUnmapped == 0 {

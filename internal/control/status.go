@@ -97,7 +97,7 @@ type Disk struct {
 
 // FrontEnd describes the VM's connection.
 type FrontEnd struct {
-	State       string `json:"state" doc:"One of waiting (no VM), attached (paused or not booted), running, stopping, refused"`
+	State       string `json:"state" doc:"One of waiting (no VM), attached (paused or not booted), running, stopping, held (may have migrated away), refused"`
 	Problem     string `json:"problem" doc:"Why the attached VM is not served"`
 	Attached    bool   `json:"attached" doc:"Whether a VM holds the socket"`
 	Migrating   bool   `json:"migrating" doc:"Whether dirty pages are being logged"`

@@ -39,6 +39,8 @@ const (
 	GetMaxMemSlots      MessageType = 36
 	AddMemReg           MessageType = 37
 	RemMemReg           MessageType = 38
+	SetDeviceStateFD    MessageType = 42
+	CheckDeviceState    MessageType = 43
 )
 
 // backendConfigChange is the only message that we take on the backend channel.
@@ -54,6 +56,7 @@ var messageNames = map[MessageType]string{
 	GetConfig: "GET_CONFIG", SetConfig: "SET_CONFIG", GetInflightFD: "GET_INFLIGHT_FD",
 	SetInflightFD: "SET_INFLIGHT_FD", ResetDevice: "RESET_DEVICE", GetMaxMemSlots: "GET_MAX_MEM_SLOTS",
 	AddMemReg: "ADD_MEM_REG", RemMemReg: "REM_MEM_REG",
+	SetDeviceStateFD: "SET_DEVICE_STATE_FD", CheckDeviceState: "CHECK_DEVICE_STATE",
 }
 
 func (t MessageType) String() string {

@@ -110,6 +110,9 @@ func (a *Area) Record(index int) Record {
 	return Record{state: &w[0], marks: w[recordHeader/8:]}
 }
 
+// Run is the process that SwapRun named last.
+func (a *Area) Run() uint64 { return words(a.mem[atRun:atDiskHash])[0] }
+
 // SwapRun names the process whose open requests are all in this area, or none
 // with 0, and returns the one named before.
 func (a *Area) SwapRun(run uint64) uint64 {

@@ -108,6 +108,18 @@ func Start(l Layout, mem *guestmem.Map, features uint64, base uint16, record Rec
 	return r, open, nil
 }
 
+// AvailIndex reads the available index of a ring that is not started.
+func AvailIndex(l Layout, mem *guestmem.Map) (uint16, error) {
+	if err := CheckSize(l.Size); err != nil {
+		return 0, err
+	}
+	r := Ring{layout: l}
+	if err := r.Remap(mem); err != nil {
+		return 0, err
+	}
+	return r.availIdx.load(), nil
+}
+
 // Remap finds the ring in a new memory map. After an error, no method but Remap,
 // Base and Uses may be called.
 func (r *Ring) Remap(mem *guestmem.Map) error {
@@ -204,6 +216,23 @@ func (r *Ring) HandBack(heads []uint16) []uint16 {
 		}
 	}
 	return kept
+}
+
+// Requeue hands back all of the ring's open heads, given oldest first. To that end
+// it writes them over the newest entries that were taken from the available ring.
+// The driver is done with those, and cannot need their slots again while as many
+// requests are open.
+func (r *Ring) Requeue(heads []uint16) {
+	for i, head := range heads {
+		if idx := r.nextAvail - uint16(len(heads)-i); r.availEntry(idx) != head {
+			le.PutUint16(r.avail[ringHeader+2*int(idx&r.mask):], head)
+		}
+	}
+	stored()
+	if region := r.regions[1]; r.log != nil {
+		r.log.Mark(region.Guest+guestmem.GuestAddr(r.layout.Avail-region.Frontend), uint64(len(r.avail)))
+	}
+	r.HandBack(heads)
 }
 
 // Push adds a finished request to the used ring. The guest sees it at Publish.
