@@ -24,6 +24,9 @@ type Client struct {
 	// Resumed says that the VM was using the disk before this connection, so it
 	// may have cached what the disk held then.
 	Resumed bool
+	// Migrated says that it has used the disk, but not through this socket: it has
+	// arrived in a migration, or was restored. It counts only if Resumed is false.
+	Migrated bool
 	// Run is the [Fencer.Run] of the process that served it last; 0 if unknown.
 	Run uint64
 	// ReadOnly says that it is not allowed to write.

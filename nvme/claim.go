@@ -14,6 +14,9 @@ import (
 const (
 	// pollPeriod is how often a VM that waits for the volume looks again.
 	pollPeriod = 200 * time.Millisecond
+	// handOverTime is how long such a VM lets a volume lie that has just become free.
+	// Its owner may only be rebooting, or on its way to another host.
+	handOverTime = 3 * time.Second
 	// mostSteps are taken without a pause, in case a target's reports ignore our commands.
 	mostSteps = 32
 )
@@ -36,7 +39,9 @@ type claimLoop struct {
 	shared    bool // the host ID is not this process's alone
 
 	finished uint64 // the attachments of which nothing is left to clean up
-	lock     hostLock
+	// ownerSeen is when another VM last had the volume, and rivalSeen when one last wanted it.
+	ownerSeen, rivalSeen instant
+	lock                 hostLock
 	reservationState
 }
 
@@ -83,6 +88,11 @@ func (k *claimLoop) await(next instant) (open bool) {
 // wanted tells whether the VM needs the volume now, and may have it.
 func (k *claimLoop) wanted() bool {
 	return k.running && k.attached && k.claim.State != claimLost && k.claim.State != ""
+}
+
+// yields tells whether the volume's last owner may be about to take it up again.
+func (k *claimLoop) yields() bool {
+	return k.claim.State == claimWaiting && !k.claim.Migrated && k.ownerSeen != 0 && k.host.sys.Now() < k.ownerSeen+handOverTime
 }
 
 // step returns how long to wait before the next: 0 after it has changed something.
@@ -199,8 +209,15 @@ func (k *claimLoop) explain(other, problem string) {
 
 // noteRival tells the operator that another VM wants the volume that ours has.
 func (k *claimLoop) noteRival(other string) {
-	if other != k.other && other != "" {
-		k.log.Warn("another VM is waiting for this volume, and writes nothing meanwhile", zap.String("other", other))
+	switch now := k.host.sys.Now(); {
+	case !k.held:
+		return
+	case other != "":
+		if k.rivalSeen = now; other != k.other {
+			k.log.Warn("another VM is waiting for this volume, and writes nothing meanwhile", zap.String("other", other))
+		}
+	case now < k.rivalSeen+2*challengePeriod:
+		return // its period and ours drift, so one look may find nothing new
 	}
 	_ = k.update(func(o *ownership) { o.other = other })
 }

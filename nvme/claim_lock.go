@@ -24,7 +24,7 @@ func (k *claimLoop) takeLock() (ready bool, err error) {
 		if locked && !k.reserving && state != claimWaiting {
 			err = k.acceptGrant()
 		}
-	case foreign && (state == claimOwned || state == claimResumed && last.Running && !locked):
+	case foreign && (state == claimOwned || (state == claimResumed || k.claim.Migrated) && last.Running && !locked):
 		err = k.lose(last.String(), 0)
 	}
 	switch {
@@ -39,10 +39,14 @@ func (k *claimLoop) takeLock() (ready bool, err error) {
 	case !locked && !last.Running:
 		return false, k.wait(k.other, cmp.Or(k.problem, "another process on this host is taking the volume"))
 	case !locked:
+		k.ownerSeen = h.sys.Now()
 		_ = l.write(waiterNote, k.note(false))
 		return false, k.wait(last.String(), fmt.Sprintf("the volume is in use by %v; stop its VM, or give both --single-writer off if they share a cluster file system", last))
 	case foreign && last.Running && !k.reserving:
 		return k.succeed(last)
+	case !k.reserving && !l.used && k.yields():
+		l.release()
+		return false, nil
 	}
 	if l.abandoned = (lockNote{}); k.held && !k.reserving {
 		k.noteRival(k.localRival())

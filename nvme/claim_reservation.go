@@ -318,7 +318,13 @@ func (s *reservationStep) take() (time.Duration, error) {
 	obstacles := slices.DeleteFunc(slices.Clone(s.rivals), func(r spec.Registrant) bool {
 		return !r.Holder && (s.claim.Key != 0 || key(r.Key).role() == roleWaiting)
 	})
+	ownerRuns := slices.ContainsFunc(keysOf(obstacles), func(k key) bool { return k.role() == roleRunning })
+	if ownerRuns {
+		s.ownerSeen = s.now
+	}
 	switch {
+	case !ownerRuns && !s.holds && s.yields():
+		return pollPeriod, nil
 	case s.key == 0:
 		// Another process's key is under our host ID, and must make room first.
 		return s.challenge([]spec.Registrant{*s.self})
@@ -345,7 +351,16 @@ func (s *reservationStep) challenge(obstacles []spec.Registrant) (time.Duration,
 	running := slices.DeleteFunc(slices.Clone(obstacles), func(r spec.Registrant) bool {
 		return !mayBeRunning(r) || key(r.Key).grants(s.host.HostNQN)
 	})
-	if slices.ContainsFunc(keysOf(running), func(k key) bool { return !slices.Contains(s.challenged, k) }) {
+	for _, r := range running {
+		k := key(r.Key)
+		if slices.Contains(s.challenged, k) {
+			continue
+		}
+		answered := func(old key) bool { return old.id() == k.id() && old.role() == roleRunning && k.role() == roleRunning }
+		if s.claim.Migrated && r.Holder && slices.ContainsFunc(s.challenged, answered) {
+			// The migration's source has stopped, so this is another VM.
+			return 0, s.lose(describeRegistrant(r), 0)
+		}
 		s.challenged, s.rounds = keysOf(running), 0
 	}
 	due := s.now >= s.changedAt+challengePeriod
@@ -379,11 +394,7 @@ func (s *reservationStep) defend() error {
 		rival.Key &^= 0xff
 		other = describeRegistrant(rival)
 	}
-	// A challenger's period and ours drift, so one look may find nothing new.
-	if s.held && (other != "" || s.now > s.changedAt+2*challengePeriod || s.shared) {
-		s.noteRival(other)
-	}
-	if i < 0 && (!s.shared || s.now < s.changedAt+challengePeriod/2) {
+	if s.noteRival(other); i < 0 && (!s.shared || s.now < s.changedAt+challengePeriod/2) {
 		return nil
 	}
 	err := s.replaceKey(s.key)

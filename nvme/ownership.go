@@ -51,6 +51,8 @@ type ownership struct {
 // claim is the part of ownership that the record keeps.
 type claim struct {
 	State claimState `json:"state,omitempty"`
+	// Migrated is set while a VM waits that has used the volume on another host.
+	Migrated bool `json:"migrated,omitempty"`
 	// Key is the registrant that the VM writes as. Whoever else takes the volume
 	// removes that first, so while it is there, nobody else has written.
 	Key        registrantID `json:"registrant,string,omitempty"`
@@ -67,7 +69,7 @@ type claim struct {
 type claimState string
 
 const (
-	claimWaiting claimState = "waiting" // it has not read or written yet
+	claimWaiting claimState = "waiting" // it has not read or written here yet
 	claimResumed claimState = "resumed" // it has, through a process that left no claim
 	claimOwned   claimState = "owned"
 	claimLost    claimState = "lost" // somebody else may have written since it did
@@ -135,6 +137,7 @@ func (h *Host) attach(c block.Client) {
 		return
 	case !c.Resumed:
 		o.claim = o.claim.restart(claimWaiting)
+		o.claim.Migrated = c.Migrated
 	case o.claim.State == "":
 		o.claim = o.claim.restart(claimResumed)
 	}

@@ -233,7 +233,8 @@ func (s *scenario) migrate(from *socket) {
 			return
 		}
 		s.totals["migrations"]++
-		s.startVM(to)
+		arrived := s.startVM(to)
+		arrived.migrated, arrived.rivalled = true, v.rivalled
 		s.later(time.Minute, func() {
 			if from.vm != v {
 				return

@@ -19,6 +19,7 @@ type vm struct {
 	areaRun uint64
 	budget  int // requests yet to be made
 
+	migrated     bool // it has arrived from another
 	paused, dead bool
 	stopped      func() // called once its rings have stopped for a pause
 	displaced    bool   // another has written since it did
@@ -79,7 +80,7 @@ func (l *life) session(dev layer.Device, v *vm) {
 	lastRun, resumed := v.areaRun, v.resumed
 	v.areaRun, v.resumed = dev.Run(), true
 	l.process.preempt()
-	dev.Attach(block.Client{Resumed: resumed, Run: lastRun, Gone: func() bool { return v.dead }})
+	dev.Attach(block.Client{Resumed: resumed, Migrated: v.migrated, Run: lastRun, Gone: func() bool { return v.dead }})
 	for !l.exiting && !v.dead {
 		if v.paused {
 			l.handOver(v)
@@ -102,7 +103,7 @@ func (l *life) session(dev layer.Device, v *vm) {
 func (l *life) handOver(v *vm) {
 	if then := v.stopped; then != nil {
 		v.stopped = nil
-		l.after(0, then)
+		l.later(0, then)
 	}
 }
 
