@@ -87,7 +87,7 @@ func (k *claimLoop) await(next instant) (open bool) {
 
 // wanted tells whether the VM needs the volume now, and may have it.
 func (k *claimLoop) wanted() bool {
-	return k.running && k.attached && k.claim.State != claimLost && k.claim.State != ""
+	return k.running && k.claim.State != claimLost && k.claim.State != ""
 }
 
 // yields tells whether the volume's last owner may be about to take it up again.
@@ -105,13 +105,15 @@ func (k *claimLoop) step() (wait time.Duration, err error) {
 	case k.attachments == k.finished:
 		// Before a VM attaches, even a predecessor's key stays: its VM may have migrated.
 		return never, nil
+	case k.running && !k.attached:
+		return never, nil // Stop follows, after its flush
 	case !exclusive || !k.reserving:
 		h.giveUpDrains(func(registrantID) bool { return true })
 	}
 	if !exclusive {
 		return never, nil
 	}
-	if k.running && k.attached {
+	if k.running {
 		if ready, err := k.takeLock(); !ready || err != nil {
 			return pollPeriod, err
 		}

@@ -74,7 +74,7 @@ func (k *claimLoop) succeed(last lockNote) (ready bool, err error) {
 func (k *claimLoop) localRival() string {
 	waiter := k.lock.read(waiterNote)
 	// A waiter writes its note again at each look.
-	if _ = k.lock.write(waiterNote, lockNote{}); waiter.Process == 0 {
+	if _ = k.lock.write(waiterNote, lockNote{}); waiter.Process == 0 || k.claim.includes(waiter.Process) {
 		return ""
 	}
 	return waiter.String()

@@ -305,6 +305,9 @@ func (s *reservationStep) evict(victim spec.Registrant) error {
 		s.challenged = nil
 		return s.replaceKey(key(victim.Key))
 	}
+	// If the reply is lost, the report may show us as the holder while Linux is still
+	// draining. The change of key waits for that.
+	s.changeKey = true
 	err := s.client.preempt(s.key, key(victim.Key))
 	if err == nil && s.controller.drains {
 		s.evicted = id

@@ -25,6 +25,8 @@ const (
 	probeDelay = 250 * time.Millisecond
 	// A probe that takes this long has met a stall.
 	slowProbe = time.Second
+	// backlogTime follows any other probe, in case a stall ended just before it.
+	backlogTime = 2 * time.Second
 )
 
 // fenceLoop starts drains, probes the target's disk, and keeps the record up to date.
@@ -87,7 +89,8 @@ func (h *Host) probe(c *controller, f fence, stalled bool) bool {
 	}
 	h.editFences(func(f *fence) {
 		if f.unconfirmed && f.drain == 0 && f.since <= start {
-			if f.unconfirmed = false; f.stalled || stalled {
+			f.unconfirmed, f.until = false, max(f.until, now+min(backlogTime, h.fenceTime))
+			if f.stalled || stalled {
 				f.until = max(f.until, now+h.fenceTime)
 			}
 		}

@@ -318,10 +318,10 @@ func (s *scenario) finish() {
 	v.budget += 5
 	last.wake()
 	lost := func() bool { return last.life.host != nil && last.life.host.Status().Writer.State == WriterLost }
-	if s.runUntil(time.Hour, func() bool { return v.idle() || lost() }); lost() {
+	if s.runUntil(20*time.Minute, func() bool { return v.idle() || lost() }); lost() {
 		s.takeBack(last)
 	}
-	if !s.runUntil(time.Hour, v.idle) {
+	if !s.runUntil(5*time.Minute, v.idle) {
 		s.fail("requests never completed")
 	}
 	s.over = true
