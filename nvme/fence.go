@@ -25,10 +25,12 @@ type fence struct {
 	// drain is set while preempting this registrant can still drain the write.
 	drain registrantID
 
-	// unconfirmed keeps the fence up past its time, until the target's disk has answered
-	// a command sent after since. If the disk was stalled, the time then starts anew.
-	unconfirmed, stalled bool
-	since                instant
+	// promised is when the target, by its keep-alive timeout, has stopped executing the
+	// write. The fence is unconfirmed, and stays up, until the disk has answered after that.
+	promised    instant
+	unconfirmed bool
+	// stalled starts the timer anew when the disk next answers.
+	stalled bool
 	// replaying is set while the owner's request is open.
 	replaying bool
 }
@@ -37,7 +39,7 @@ type fence struct {
 const anyRun = math.MaxUint64
 
 func wholeDisk(run uint64, until instant) fence {
-	return fence{length: math.MaxInt64, until: until, run: run, unconfirmed: true}
+	return fence{length: math.MaxInt64, until: until, promised: until, run: run, unconfirmed: true}
 }
 
 // end is when the fence falls, as far as is known now.
@@ -126,9 +128,9 @@ func (h *Host) endReplays(results []replayResult) {
 	h.editFences(func(f *fence) {
 		switch ok, ended := succeeded[f.owner]; {
 		case ok:
-			f.replaying, f.unconfirmed, f.until = false, f.drain != 0, max(f.until, now+h.fenceTime)
+			f.replaying, f.stalled, f.until = false, false, max(f.until, now+h.fenceTime)
 		case ended:
-			f.replaying, f.unconfirmed, f.since = false, true, now
+			f.replaying = false
 		}
 	})
 }
@@ -140,7 +142,7 @@ func (h *Host) raiseFences(c *controller) {
 	raised, drains := c.orphans, h.reserving && c.reserves && c.drains && h.hostIDMode == ownID && c.id == h.own.claim.Key
 	for i := range raised {
 		f := &raised[i]
-		f.until, f.unconfirmed, f.stalled, f.since = now+c.fenceTime, true, c.stalled, now
+		f.until, f.promised, f.unconfirmed, f.stalled = now+c.fenceTime, now+c.fenceTime, true, c.stalled
 		if drains {
 			f.drain = c.id
 		}
@@ -196,7 +198,7 @@ func (h *Host) addFences(raised []fence, replaces func(fence) bool) error {
 func (h *Host) fenceWholeDisk(since instant, itsFenceTime time.Duration, drain registrantID) error {
 	h.mu.Lock()
 	f := wholeDisk(0, since+max(itsFenceTime, h.fenceTime))
-	f.drain, f.since = drain, since
+	f.drain = drain
 	h.forgetDrained(drain)
 	h.mu.Unlock()
 	return h.addFences([]fence{f}, func(fence) bool { return false })

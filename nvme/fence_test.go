@@ -148,7 +148,8 @@ func TestStateFileVersion1(t *testing.T) {
 		t.Errorf("it is now written as %s", again)
 	}
 	want := fenceSet{
-		{offset: 4096, length: 512, until: 9 * time.Second}, {length: math.MaxInt64, until: 8 * time.Second, run: 76},
+		{offset: 4096, length: 512, until: 9 * time.Second, promised: 9 * time.Second},
+		{length: math.MaxInt64, until: 8 * time.Second, promised: 8 * time.Second, run: 76},
 		wholeDisk(77, time.Second+linuxFence),
 	}
 	if got := s.inherit("first", time.Second, time.Second); !reflect.DeepEqual(got, want) {

@@ -17,21 +17,28 @@ import (
 // loop preempts the old one. When that has succeeded, none of its writes can land.
 //
 // Elsewhere the fence has a timer, which relies on the target's keep-alive timeout. A
-// stalled disk keeps no such promise, so the timer cannot run out before the disk has
-// answered again: to the write's replay, or to a probe.
+// stalled disk keeps no such promise. So the disk is probed for as long as the fence
+// stands: it must answer after the promised time, and a stall starts the timer anew.
 
 const (
-	// probeDelay leaves time for replays, which make a probe needless.
-	probeDelay = 250 * time.Millisecond
+	probePeriod = time.Second
 	// A probe that takes this long has met a stall.
 	slowProbe = time.Second
-	// backlogTime follows any other probe, in case a stall ended just before it.
+	// The disk must have been answering for backlogTime, since it may be working off a
+	// stall that ended before the first probe.
 	backlogTime = 2 * time.Second
 )
 
+// prober is what the fence loop knows of the target's disk.
+type prober struct {
+	started, ended instant // the last probe
+	answering      instant // since when the disk has been; never after a failure
+	stalled        bool    // a probe has met a stall, and none has been answered since
+}
+
 // fenceLoop starts drains, probes the target's disk, and keeps the record up to date.
 func (h *Host) fenceLoop(s sleeper) {
-	stalled := false
+	p := prober{answering: never}
 	for {
 		var c *controller
 		var probe fence
@@ -41,7 +48,7 @@ func (h *Host) fenceLoop(s sleeper) {
 				h.changeHostID(ownID)
 			}
 			closing, stale = h.closing, h.recordStale
-			c, probe, due = h.nextProbe()
+			c, probe, due = h.nextProbe(&p)
 			return min(due, h.drainAt, when(closing || stale))
 		})
 		switch {
@@ -53,49 +60,63 @@ func (h *Host) fenceLoop(s sleeper) {
 		case closing:
 			return
 		case c != nil:
-			stalled = h.probe(c, probe, stalled)
+			h.probe(&p, c, probe.offset)
 		}
 	}
 }
 
+// confirmAt is the earliest probe that can confirm a fence. The margin is left for what
+// a stall that was too short to notice has held up.
+func (h *Host) confirmAt(f *fence) instant { return f.promised - min(fenceMargin, h.fenceTime/2) }
+
 // nextProbe needs h.mu.
-func (h *Host) nextProbe() (best *controller, f fence, due instant) {
-	i := slices.IndexFunc(h.fences, func(f fence) bool { return f.unconfirmed && f.drain == 0 })
+func (h *Host) nextProbe(p *prober) (best *controller, first fence, due instant) {
+	due = never
+	for i := range h.fences {
+		if f := &h.fences[i]; f.unconfirmed && f.drain == 0 {
+			first, due = *f, min(due, p.ended+min(probePeriod, max(h.fenceTime/4, leastRecheck)))
+			if at := h.confirmAt(f); at > p.started {
+				due = min(due, at)
+			}
+		}
+	}
 	for _, p := range h.paths {
-		if c := p.controller; i >= 0 && c != nil && c.usable() && (best == nil || c.rank() < best.rank()) {
+		if c := p.controller; c != nil && c.usable() && (best == nil || c.rank() < best.rank()) {
 			best = c
 		}
 	}
-	if best == nil {
-		return nil, f, never
+	if best == nil || due == never {
+		return nil, first, never
 	}
-	return best, h.fences[i], max(h.fences[i].since, h.probedAt) + min(probeDelay, h.fenceTime)
+	return best, first, due
 }
 
-// probe flushes, and reads the fence's first block. It returns whether the next probe
-// must count as one that has met a stall.
-func (h *Host) probe(c *controller, f fence, stalled bool) bool {
-	start := h.sys.Now()
-	err := h.probeDisk(c, f.offset)
+func (h *Host) probe(p *prober, c *controller, offset uint64) {
+	if p.started = h.sys.Now(); p.started > p.ended+2*probePeriod {
+		p.answering = never
+	}
+	err := h.probeDisk(c, offset)
+	p.ended = h.sys.Now()
+	p.stalled = p.stalled || p.ended-p.started >= slowProbe
 	var status spec.Status
-	answered := err == nil || errors.As(err, &status) && !status.PathRelated() && status.Code() != spec.StatusInvalidNamespace
+	if err != nil && (!errors.As(err, &status) || status.PathRelated() || status.Code() == spec.StatusInvalidNamespace) {
+		p.answering = never
+		return
+	}
+	p.answering = min(p.answering, p.ended)
 
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	now := h.sys.Now()
-	stalled = stalled || now-start >= slowProbe
-	if h.probedAt = now; !answered {
-		return stalled
-	}
+	steady := p.ended-p.answering >= min(backlogTime, h.fenceTime/2)
 	h.editFences(func(f *fence) {
-		if f.unconfirmed && f.drain == 0 && f.since <= start {
-			f.unconfirmed, f.until = false, max(f.until, now+min(backlogTime, h.fenceTime))
-			if f.stalled || stalled {
-				f.until = max(f.until, now+h.fenceTime)
+		if f.unconfirmed && f.drain == 0 {
+			if f.stalled || p.stalled {
+				f.until, f.stalled = max(f.until, p.ended+h.fenceTime), false
 			}
+			f.unconfirmed = !steady || p.started < h.confirmAt(f)
 		}
 	})
-	return false
+	p.stalled = false
 }
 
 // probeDisk succeeds at once on a controller that had no queue to spare.
@@ -150,7 +171,7 @@ func (h *Host) giveUpDrains(hopeless func(registrantID) bool) {
 	defer h.mu.Unlock()
 	h.editFences(func(f *fence) {
 		if f.drain != 0 && hopeless(f.drain) {
-			f.drain, f.unconfirmed, f.since = 0, true, h.sys.Now()
+			f.drain = 0
 		}
 	})
 }

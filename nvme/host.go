@@ -68,8 +68,7 @@ type Host struct {
 	openOwners       map[owner]bool
 	drainAt          instant        // when the host ID must change
 	drained          []registrantID // lately
-	probedAt         instant
-	unreachableSince instant // no controller could reach the target's disk
+	unreachableSince instant        // no controller could reach the target's disk
 }
 
 var _ interface {

@@ -113,15 +113,16 @@ func (s record) inherit(boot string, now instant, uptime time.Duration) (fences 
 			until = wait
 		}
 		fences = append(fences, fence{
-			offset: f.Offset, length: f.Length, until: bootedAt + until, run: f.Run, drain: f.Drain,
+			offset: f.Offset, length: f.Length, until: bootedAt + until, promised: bootedAt + until, run: f.Run, drain: f.Drain,
 			unconfirmed: f.Unconfirmed || f.Drain != 0, stalled: f.Stalled,
 		})
 	}
 	if !s.Clean {
 		crash := wholeDisk(s.Run, now+wait)
-		if crash.drain = s.Claim.Key; rebooted {
-			crash.until = bootedAt + wait
+		if rebooted {
+			crash = wholeDisk(s.Run, bootedAt+wait)
 		}
+		crash.drain = s.Claim.Key
 		fences = append(fences, crash)
 	}
 	return fences.standing(now)

@@ -269,7 +269,7 @@ func (c *simConn) execute(a *arrival) {
 	op, isIO := a.entry.Opcode(), c.queue.ID() != 0 && a.entry.Opcode() != spec.OpFabrics
 	if isIO && op <= spec.IODataset && c.now < c.stalledUntil {
 		// A disk that recovers runs what it holds in any order.
-		c.after(c.stalledUntil-c.now+c.upTo(2*time.Second), func() { c.execute(a) })
+		c.after(c.stalledUntil-c.now+c.upTo(c.backlog), func() { c.execute(a) })
 		return
 	}
 	a.done = true

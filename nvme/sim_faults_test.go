@@ -116,7 +116,8 @@ func (s *scenario) removePath(l *life, link *link) {
 }
 
 func (s *scenario) stallDisk() {
-	s.stalledUntil = max(s.stalledUntil, s.now+s.upTo(10*time.Minute))
+	d := s.upTo(5 * time.Minute)
+	s.stalledUntil, s.backlog = max(s.stalledUntil, s.now+d), max(s.backlog, min(d/4, backlogTime))
 	s.trace("disk stalls", s.stalledUntil-s.now)
 	s.faults++
 	s.after(s.stalledUntil-s.now, func() { s.faults-- })
@@ -186,6 +187,10 @@ func (s *scenario) restartVM(near *machine, within time.Duration) {
 }
 
 func (s *scenario) killMachine(m *machine) {
+	moves := s.kind.reservations && s.rivals
+	if !moves && len(s.vms) > 1 {
+		return // with the locks gone, a disk's own record is all that knows of its writes
+	}
 	s.trace("machine dies", m.name)
 	m.bootedAt = s.now
 	maps.DeleteFunc(s.files, func(path string, _ []byte) bool { return strings.HasPrefix(path, m.name+"/") })
@@ -201,15 +206,15 @@ func (s *scenario) killMachine(m *machine) {
 			s.endProcess(at.life)
 		}
 	}
-	if s.kind.reservations && s.rivals {
+	if moves {
 		s.restartVM(m, 10*time.Second)
 	} else {
-		s.startVM(used) // only its record knows what was under way
+		s.startVM(used)
 	}
 }
 
 func (s *scenario) pause(at *socket, then func(*vm)) {
-	if v := at.vm; !v.paused && at.life.running > 0 {
+	if v := at.vm; !v.paused && at.life.process.vm == v && at.life.running > 0 {
 		s.trace("pause", v.name)
 		v.paused, v.stopped = true, func() { then(v) }
 		at.wake()

@@ -317,7 +317,7 @@ func (s *scenario) finish() {
 	v := last.vm
 	v.budget += 5
 	last.wake()
-	lost := func() bool { return last.life.host != nil && last.life.host.Status().Writer.State == WriterLost }
+	lost := func() bool { return last.life.host != nil && last.life.host.own.claim.State == claimLost }
 	if s.runUntil(20*time.Minute, func() bool { return v.idle() || lost() }); lost() {
 		s.takeBack(last)
 	}

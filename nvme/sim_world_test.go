@@ -25,6 +25,7 @@ type world struct {
 	links  []*link
 	// stalledUntil is when the target's disk moves again.
 	stalledUntil instant
+	backlog      time.Duration // that it then needs for what it holds
 
 	failure error
 	verbose bool
