@@ -34,7 +34,9 @@ type departure struct {
 }
 
 func newDeparture(t *testing.T, flags ...string) *departure {
-	d := &departure{t: t, source: rig.StartSidecar(t, flags...), destination: rig.StartSidecar(t, flags...)}
+	d := &departure{t: t, source: rig.StartSidecar(t, flags...), destination: rig.NewSidecar(t, flags...)}
+	d.destination.LockDir = rig.Dir(t) // another host
+	d.destination.Start()
 	d.from = rig.StartGuest(t, rig.GuestOptions{QEMU: rig.QEMU10, Disks: []string{d.source.Socket}})
 	d.to = rig.StartGuest(t, rig.GuestOptions{QEMU: rig.QEMU10, Disks: []string{d.destination.Socket}, Incoming: true})
 	d.from.Shell(readMarkedBlock)
