@@ -42,6 +42,7 @@ func newFakeDisk(t testing.TB) *fakeDisk {
 	const size = 4 << 20
 	return &fakeDisk{
 		t: t, run: 1, resized: make(chan struct{}, 1), data: make([]byte, size), regions: map[*guestmem.Region]bool{},
+		slow: map[string]chan struct{}{},
 		info: block.Info{Identity: "fake", Size: size, BlockSize: 512, PhysicalBlockSize: 512, MaxDiscard: size, MaxWriteZeroes: size},
 	}
 }
@@ -89,10 +90,10 @@ func (d *fakeDisk) waitOpen(n int) {
 	})
 }
 
-// stall keeps the session in a method, to which cause must lead, until proceed.
+// stall keeps the caller of a method there, until proceed. Cause must lead to a call.
 func (d *fakeDisk) stall(method string, cause func()) (proceed func()) {
 	gate := make(chan struct{})
-	d.locked(func() { d.slow = map[string]chan struct{}{method: gate} })
+	d.locked(func() { d.slow[method] = gate })
 	cause()
 	gate <- struct{}{}
 	return func() { close(gate) }
@@ -118,6 +119,7 @@ func (d *fakeDisk) grow() {
 }
 
 func (d *fakeDisk) Info() (info block.Info) {
+	d.mayStall("Info")
 	d.locked(func() { info = d.info })
 	return info
 }
@@ -298,6 +300,7 @@ func (q *fakeQueue) execute(r *block.Request) error {
 }
 
 func (q *fakeQueue) Arm() time.Duration {
+	q.mayStall("Arm")
 	limit := block.Forever
 	q.locked(func() {
 		if slices.ContainsFunc(q.open, q.ready) {

@@ -13,7 +13,7 @@ import (
 const never = time.Hour
 
 func TestAHangUpCancelsRequestsAtOnceAndLeavesThemMarked(t *testing.T) {
-	b := serve(t, Options{StopTimeout: never})
+	b := serve(t, Options{StopTimeout: never, Poll: PollAlways}) // so that the session notices first
 	vm := b.dial(frontend.Options{})
 	b.disk.holdAll()
 	r := post(t, vm, 0, write, 512)
@@ -80,7 +80,7 @@ func TestAHangUpEndsTheWaitForFences(t *testing.T) {
 	b.wantCalls("settle", "stop", "detach restarting=false")
 }
 
-func TestASleepingWorkerNoticesAHangUpByItself(t *testing.T) {
+func TestAWorkerThatWakesAfterAHangUpFetchesNothing(t *testing.T) {
 	b := serve(t, Options{StopTimeout: never, Poll: PollNever})
 	s := newScript(t, b)
 	s.play(qemuRealize + "inflight? " + qemuStart + "post done")
@@ -89,13 +89,12 @@ func TestASleepingWorkerNoticesAHangUpByItself(t *testing.T) {
 	b.disk.waitOpen(1)
 	defer b.disk.stall("AddMemory", func() { s.play("plug") })()
 
-	must(t, s.conn.Close())
-	b.disk.waitOpen(0)
-	b.disk.holdIf(nil)
+	wake := b.disk.stall("Arm", b.disk.holdAll)
 	s.play("post")
-	if q := s.vm.Queue(0); q.Wait(aWhile) && q.UsedIndex() != 1 {
-		t.Errorf("served a VM that had hung up: used index %d", q.UsedIndex())
-	}
+	must(t, s.conn.Close())
+	wake()
+	b.disk.waitOpen(0)
+	b.wantHistory("add", "add", "cancel 0")
 }
 
 func TestMessagesThatOutliveTheirSenderStartNoRing(t *testing.T) {

@@ -18,7 +18,7 @@ import (
 func heldVM(t *testing.T) (*backend, *frontend.VM, []*frontend.Request) {
 	t.Helper()
 	b := serve(t, Options{StopTimeout: soon})
-	vm := b.dial(frontend.Options{Queues: 2, QueueSize: 1024, StartIndex: 65534})
+	vm := b.dial(frontend.Options{Queues: 2, QueueSize: 4096, MaxSegments: 1, StartIndex: 65534})
 	b.disk.holdIf(func(r *block.Request) bool { return r.Offset != 512 })
 	open := []*frontend.Request{post(t, vm, 0, write, 0)}
 	must(t, vm.Queue(0).Await(post(t, vm, 0, write, 512)))
@@ -134,7 +134,7 @@ func TestHeldRingsAreNotStoppedForAVMThatHasHungUp(t *testing.T) {
 	s := newScript(t, b)
 	s.features |= featureLogAll
 	s.play(qemuRealize + "inflight? " + qemuStart + "features?")
-	proceed := b.disk.stall("AddMemory", func() { s.play("plug disown") })
+	proceed := b.disk.stall("Info", func() { s.play("features disown") })
 	must(t, s.conn.Close())
 	proceed()
 	b.waitState(StateWaiting)
