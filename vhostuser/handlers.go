@@ -76,9 +76,7 @@ func (s *session) setFeatures(m *message) error {
 	s.features = features
 	s.refreshDisk()
 	s.installLog()
-	if features&featureLogAll == 0 {
-		return s.releaseHold("dirty logging has ended")
-	}
+	s.hold.noteLogging(features&featureLogAll != 0)
 	return nil
 }
 

@@ -20,8 +20,8 @@ import (
 // a VM is resumed, so a connection that begins with it is held until something
 // shows that the VM is still here.
 //
-// That QEMU clears our marks in the dirty log does not show it: other commands than
-// a migration read the log, and they work on a VM that has left.
+// That QEMU clears our marks in the dirty log does not show it: calc-dirty-rate does
+// so too, on a VM that has left.
 
 const problemHeld = "its rings are held, because it connected with dirty logging on and may have migrated away: " +
 	"if it has, end its QEMU on this host; if not, I/O goes on when the guest sends another request, " +
@@ -30,16 +30,29 @@ const problemHeld = "its rings are held, because it connected with dirty logging
 // holdInterval is the time between two looks at the available indices of held rings.
 const holdInterval = 10 * time.Millisecond
 
+// logGap is how long logging must stay off to show that the VM runs. On a VM that
+// has left, calc-dirty-rate turns it off and at once on again.
+const logGap = time.Second
+
 // hold keeps rings from starting. A held ring has no worker, and the device knows
 // nothing of it. The zero hold is over, or has not begun.
 type hold struct {
 	ticks       <-chan time.Time
 	inherited   <-chan struct{}
+	logEnded    <-chan time.Time // while logging is off
 	stopTicks   func()
 	stopInquiry func()
 }
 
 func (h *hold) active() bool { return h.ticks != nil }
+
+func (h *hold) noteLogging(on bool) {
+	if on {
+		h.logEnded = nil
+	} else if h.active() && h.logEnded == nil {
+		h.logEnded = time.After(logGap)
+	}
+}
 
 func (h *hold) end() {
 	if h.active() {
@@ -111,9 +124,6 @@ func (s *session) checkHeldRings() error {
 }
 
 func (s *session) releaseHold(proof string) error {
-	if !s.hold.active() {
-		return nil
-	}
 	s.hold.end()
 	s.log.Info("the VM is on this host, so its rings run: " + proof)
 	return s.startRings()

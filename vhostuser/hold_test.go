@@ -74,11 +74,21 @@ func TestKicksAndStorageThatShowsNothingLeaveRingsHeld(t *testing.T) {
 	b.wantCalls()
 }
 
+func TestABriefGapInLoggingLeavesRingsHeld(t *testing.T) {
+	t.Parallel()
+	b, vm, _ := heldVM(t)
+	must(t, errors.Join(vm.StopLogging(), vm.StartLogging()))
+	time.Sleep(logGap)
+	b.wantHeld()
+}
+
 func TestAProcessThatOnlyHeldRingsLeavesTheAreaAsItWas(t *testing.T) {
 	b, vm, _ := heldVM(t)
 	next := b.successor(nil)
 	b.wantCalls()
-	must(t, errors.Join(vm.Reconnect(), vm.StopLogging()))
+	must(t, vm.Reconnect())
+	post(t, vm, 1, read, 0)
+	next.waitState(StateRunning)
 	next.wantCalls("attach resumed=true run=1", "start")
 	next.wantHistory("add", "replay 0", "replay 1024", "recovered 1")
 }
@@ -115,7 +125,7 @@ func TestAStopDoesNotEndTheHold(t *testing.T) {
 	must(t, errors.Join(vm.Stop(), vm.Start()))
 	b.wantCalls("attach resumed=true run=1", "settle")
 	b.wantHeld()
-	must(t, vm.StopLogging())
+	post(t, vm, 1, read, 0)
 	for _, r := range open {
 		must(t, vm.Queue(0).Await(r))
 	}

@@ -156,6 +156,8 @@ func (s *session) run(ctx context.Context, messages <-chan *message) error {
 			err = s.handle(m)
 		case <-s.hold.ticks:
 			err = s.checkHeldRings()
+		case <-s.hold.logEnded:
+			err = s.releaseHold("dirty logging has ended")
 		case <-s.hold.inherited:
 			err = s.releaseHold("the last process still has the right to write")
 		case <-resized:

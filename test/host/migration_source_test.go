@@ -67,6 +67,9 @@ func (d *departure) wantSourceHarmless() {
 	if status.Text("front_end.state") != "held" || !strings.Contains(status.Text("front_end.problem"), "migrated away") {
 		d.t.Errorf("the source's rings are not held: %s", status)
 	}
+	// This turns dirty logging off and on, and reads the log twice.
+	d.from.QMP("calc-dirty-rate", map[string]any{"calc-time": 1, "mode": "dirty-bitmap"})
+	rig.Eventually(d.t, "the measurement", func() bool { return bytes.Contains(d.from.QMP("query-dirty-rate", nil), []byte(`"measured"`)) })
 	_, _ = d.from.TryQMP("quit", nil) // it may end before it answers
 	d.from.Wait()
 	d.source.WaitLog("front end left")
