@@ -22,7 +22,7 @@ type bed struct {
 	t         *testing.T
 	subsystem *faketarget.Subsystem
 	ns        *faketarget.Namespace
-	links     []*link
+	links     []*link // its own, of all the world's
 	options   Options
 	logs      *observer.ObservedLogs
 	commands  map[string]int // I/O commands executed, by link

@@ -195,6 +195,7 @@ func TestStoreDoesNotFollowAPlantedLink(t *testing.T) {
 
 func FuzzStateFile(f *testing.F) {
 	f.Add([]byte(storedV1), "first")
+	f.Add([]byte(storedWithWriter), "first")
 	f.Add([]byte(`{"version":1,"run":"1","clean":true}`), "")
 	f.Fuzz(func(t *testing.T, data []byte, boot string) {
 		s, err := parseRecord(data)

@@ -188,7 +188,7 @@ func (h *Host) writerStatus() WriterStatus {
 	if h.reserving {
 		s.Protection = ProtectionReservation
 	}
-	if h.key != 0 {
+	if h.reserving && h.key != 0 {
 		s.Key = h.key.String()
 	}
 	if o.running && !o.held {

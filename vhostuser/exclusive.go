@@ -1,6 +1,10 @@
 package vhostuser
 
-import "github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+import (
+	"slices"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+)
 
 // attachment is what a [block.Exclusive] device is told about the session's VM.
 type attachment struct {
@@ -29,6 +33,7 @@ func (s *session) attach() {
 	if dev, ok := s.server.dev.(block.Exclusive); ok {
 		dev.Attach(block.Client{
 			Resumed:  s.attachment.resumed,
+			Migrated: slices.ContainsFunc(s.vrings[:], func(v *vring) bool { return v != nil && v.base != 0 }),
 			Run:      s.attachment.run,
 			ReadOnly: s.server.options.ReadOnly,
 			Gone:     func() bool { return hungUp(s.conn) },

@@ -2,6 +2,7 @@ package nvmespec
 
 import (
 	"errors"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
@@ -115,6 +116,49 @@ func FuzzLogPages(f *testing.F) {
 		}
 		for _, e := range ParseDiscoveryEntries(d) {
 			wantPrintable(t, e.Address, e.Service, e.Subsystem)
+		}
+	})
+}
+
+func TestPhysicalBlockIsAtomicAndAtMost4KiB(t *testing.T) {
+	const granularity, atomicUnit = 1 << 4, 1 << 1 // which of them the namespace states
+	for _, c := range []struct {
+		features, npwg, nawupf byte // counted in blocks of 512 bytes, from zero
+		physical, optimal      uint32
+	}{
+		{granularity, 7, 7, 512, 4096},
+		{granularity | atomicUnit, 31, 0, 512, 16384},
+		{granularity | atomicUnit, 7, 7, 4096, 0},
+		{granularity | atomicUnit, 31, 31, 4096, 16384},
+		{granularity | atomicUnit, 11, 31, 512, 0},
+		{atomicUnit, 7, 7, 512, 0},
+	} {
+		d := make([]byte, IdentifyBytes)
+		d[1], d[24], d[36], d[64], d[130] = 1, c.features, c.nawupf, c.npwg, 9
+		if ns, err := ParseNamespace(d); err != nil || ns.PhysicalBlockSize != c.physical || ns.OptimalIOSize != c.optimal {
+			t.Errorf("%+v: physical %d, optimal %d, %v", c, ns.PhysicalBlockSize, ns.OptimalIOSize, err)
+		}
+	}
+}
+
+// reportPage lists one host twice, as an array does that has a controller on each path.
+var reportPage = page(4096, map[int]string{0: "\x09", 4: "\x01\x03", 9: "\x01", 72: "k", 80: "a", 130: "\x01", 136: "k", 144: "a", 200: "l", 208: "b"})
+
+func TestParseReservations(t *testing.T) {
+	want := Reservations{9, WriteExclusive, true, []Registrant{{[16]byte{'a'}, 'k', true}, {[16]byte{'b'}, 'l', false}}}
+	if got, err := ParseReservations(reportPage); err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("%v\ngot  %+v\nwant %+v", err, got, want)
+	}
+	if _, err := ParseReservations(reportPage[:3*64]); err == nil {
+		t.Error("a report that lacks a registrant was taken for whole")
+	}
+}
+
+func FuzzReservations(f *testing.F) {
+	f.Add(reportPage[:256])
+	f.Fuzz(func(t *testing.T, d []byte) {
+		if r, err := ParseReservations(d); err == nil && 64*(len(r.Registrants)+1) > len(d) {
+			t.Errorf("%d bytes gave %d registrants", len(d), len(r.Registrants))
 		}
 	})
 }
