@@ -89,7 +89,7 @@ func (k *claimLoop) note(running bool) lockNote {
 
 // writeNote tells the next holder of the lock who wrote last.
 func (k *claimLoop) writeNote(running bool) error {
-	k.lock.used = running
+	k.lock.used = true
 	if note := k.note(running); k.lock.read(writerNote) != note {
 		return k.lock.write(writerNote, note)
 	}
@@ -107,6 +107,8 @@ func (k *claimLoop) leaveLock() time.Duration {
 		return never
 	case l.used && !settled:
 		return pollPeriod
+	case l.used && !k.reserving && h.fenced():
+		// The target is out of reach. The note stays, so that the next VM fences too.
 	case l.used:
 		if err := k.writeNote(false); err != nil {
 			k.log.Warn("the next VM on this volume will take this one for crashed", zap.Error(err))

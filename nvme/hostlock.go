@@ -93,7 +93,7 @@ func explainLock(err error) error {
 
 func (l *hostLock) release() {
 	l.file.Unlock()
-	l.held = false
+	l.held, l.used = false, false
 }
 
 func (l *hostLock) close() {

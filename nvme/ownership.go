@@ -166,6 +166,9 @@ func (h *Host) Detach(restarting bool) {
 			o.claim, o.other, o.problem = o.claim.restart(""), "", ""
 		}
 	})
+	if err := h.saveClaim(); err != nil {
+		h.Logger.Warn("the record still names the VM that has left", zap.Error(err))
+	}
 }
 
 // demand asks for the volume. A program that never calls Attach or Start gets here
@@ -206,7 +209,6 @@ func (h *Host) leave() {
 	number := h.request(func(o *ownership) { o.running, involved = false, o.attachments > 0 })
 	if involved {
 		h.awaitAnswer(number, h.sys.Now()+stopPatience)
-		_ = h.saveClaim()
 	}
 }
 

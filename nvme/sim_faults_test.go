@@ -229,7 +229,9 @@ func (s *scenario) resume(at *socket, v *vm) {
 
 func (s *scenario) migrate(from *socket) {
 	s.pause(from, func(v *vm) {
-		alone := s.anySocket(func(at *socket) bool { return at.vm != nil && at != from }) == nil
+		// Without reservations, nothing tells another host of a rival, or of a fence that
+		// could not be confirmed because the target was out of reach.
+		alone := s.anySocket(func(at *socket) bool { return at.vm != nil && at != from || at.life != nil && at.life.host != nil && at.life.host.fenced() }) == nil
 		to := s.anySocket(func(at *socket) bool {
 			return at.vm == nil && (s.kind.reservations || alone || at.machine == from.machine)
 		})

@@ -320,6 +320,7 @@ func (s *scenario) finish() {
 	lost := func() bool { return last.life.host != nil && last.life.host.own.claim.State == claimLost }
 	if s.runUntil(20*time.Minute, func() bool { return v.idle() || lost() }); lost() {
 		s.takeBack(last)
+		v = last.vm
 	}
 	if !s.runUntil(5*time.Minute, v.idle) {
 		s.fail("requests never completed")
@@ -335,14 +336,17 @@ func (s *scenario) finish() {
 	}
 }
 
-// takeBack plays an operator who lets a VM go on that has lost the volume.
+// takeBack plays the operator of a VM that has lost the volume. It may go on only if
+// nothing else has written.
 func (s *scenario) takeBack(at *socket) {
 	if s.totals["VMs lost"]++; !at.vm.rivalled {
 		s.fail("%s lost the volume, with no rival", at.vm.name)
 	}
-	s.runUntil(5*time.Minute, func() bool { return false })
+	if s.runUntil(3*time.Minute, func() bool { return false }); s.model.writer != at.vm {
+		s.killVM(at)
+		s.startVM(at)
+	}
 	s.trace("volume take")
-	at.vm.displaced = false
 	p := &process{world: s.world}
 	p.Go(func() {
 		if _, err := administer(context.Background(), p, simDialer{at.machine.links[0], p}, s.optionsOf(at), (*volumeAdmin).take); err != nil {
