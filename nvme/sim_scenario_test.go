@@ -345,6 +345,7 @@ func (s *scenario) takeBack(at *socket) {
 	if s.runUntil(3*time.Minute, func() bool { return false }); s.model.writer != at.vm {
 		s.killVM(at)
 		s.startVM(at)
+		return
 	}
 	s.trace("volume take")
 	p := &process{world: s.world}
