@@ -14,5 +14,9 @@
 //  4. the workers send their requests again, on the best path that is left.
 //
 // A fence holds later writes to its blocks until the lost controller can no longer
-// execute the old one.
+// execute the old one. The fence loop finds out when that is.
+//
+// One VM writes a volume at a time. From [Host.Start] to [Host.Stop] the claim loop
+// holds a lock on this host and, if it can, a reservation on the target. While it does
+// not, the workers see no path, and requests wait.
 package nvme

@@ -169,7 +169,10 @@ func (a *volumeAdmin) repeat(act func(registrants) (done bool, err error)) error
 		if err != nil {
 			return fmt.Errorf("read the reservations: %w", err)
 		}
-		if done, err := act(sortRegistrants(report, a.initiator.hostID)); done || err != nil && !hasStatus(err, spec.StatusReserved) {
+		switch done, err := act(sortRegistrants(report, a.initiator.hostID)); {
+		case hasStatus(err, spec.StatusInterrupted):
+			return fmt.Errorf("the target has not finished the last holder's writes (%w); mend its disk, and run this again", err)
+		case done || err != nil && !hasStatus(err, spec.StatusReserved):
 			return err
 		}
 	}
