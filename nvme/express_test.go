@@ -25,7 +25,7 @@ func TestExpressWriteMeetsAFenceRaisedOnItsWay(t *testing.T) {
 	// Another worker's loss, of which this one hears only with the response in hand.
 	b.run(func() {
 		b.process.sleep(100 * time.Millisecond)
-		b.host.addFences([]fence{{length: 512, until: b.now + time.Minute}}, func(fence) bool { return false })
+		_ = b.host.addFences([]fence{{length: 512, until: b.now + time.Minute}}, func(fence) bool { return false })
 	})
 	if b.work(59*time.Second, req) || !b.work(2*time.Second, req) || b.commands["port0"] != 2 {
 		t.Errorf("the write ended at %v, after %d commands", b.ended[req], b.commands["port0"])

@@ -67,10 +67,12 @@ type scenario struct {
 	rivals   bool // VMs that start while another may be running
 	refusals int  // commands that were answered with an error
 
-	vms    []*vm
-	faults int // not healed yet
-	over   bool
-	totals map[string]uint64
+	vms []*vm
+	// rebooted has the only record of what its machine was doing when it died.
+	rebooted *socket
+	faults   int // not healed yet
+	over     bool
+	totals   map[string]uint64
 }
 
 var simVolume = [16]byte{1}
