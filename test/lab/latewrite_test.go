@@ -3,6 +3,7 @@
 package lab
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -77,6 +78,26 @@ func (s stall) run(v volume, disk *faultrig.Disk, lag time.Duration) {
 	v.overtake(disk, old, lag)
 }
 
+func TestTimedOutWriteNeverLandsOnNewerData(t *testing.T) {
+	t.Parallel()
+	for _, reservations := range []bool{true, false} {
+		t.Run(fmt.Sprint("reservations=", reservations), func(t *testing.T) {
+			onEachTarget(t, rig.NamespaceOptions{Stallable: true, NoReservations: !reservations}, func(t *testing.T, v volume) {
+				s := testStall()
+				flags, lag := s.flags(), s.fence/4
+				switch {
+				case v.spdk && !reservations: // It always has them.
+					flags = append(flags, "--single-writer", "off")
+				case !v.spdk && reservations: // nvmet's drain has no time limit, so it covers what no timer does.
+					lag = s.fence + 3*time.Second
+				}
+				s.run(v, v.startVM(flags...), lag)
+				v.wantBlock(lateBlock, 'n')
+			})
+		})
+	}
+}
+
 // This shows that the stall can corrupt a disk. The last release starts a fence's
 // clock at the timeout.
 func TestTimedOutWriteLandsWhenTheFenceExpiresDuringTheStall(t *testing.T) {
@@ -105,6 +126,17 @@ func TestRewriteAfterACrashWaitsForNoTimer(t *testing.T) {
 		if s := disk.Now(); s.Replayed != 1 || len(s.Fences) != 0 {
 			t.Errorf("want one replay and no fence, got %d and %+v", s.Replayed, s.Fences)
 		}
+		v.wantBlock(lateBlock, 'n')
+	})
+}
+
+func TestCrashedSidecarsWriteNeverLandsOnNewerData(t *testing.T) {
+	onEachTarget(t, rig.NamespaceOptions{Stallable: true}, func(t *testing.T, v volume) {
+		disk := v.startVM(endlessFence...)
+		old := v.holdWrite(disk)
+		disk.Restart()
+		disk.Until("the rings to start", func(s control.Status) bool { return s.FrontEnd.Rings > 0 })
+		v.overtake(disk, old, 3*time.Second)
 		v.wantBlock(lateBlock, 'n')
 	})
 }
