@@ -50,7 +50,7 @@ func (h *Host) reservationController(avoid *controller) (best *controller) {
 }
 
 func (c *controller) reservations(run func(spec.SQE, []byte) error) reservationClient {
-	return reservationClient{ns: c.ns, run: run}
+	return reservationClient{ns: c.ns, drains: c.drains, run: run}
 }
 
 // send runs a reservation command. It gives up on a slow one if there is another
@@ -58,7 +58,7 @@ func (c *controller) reservations(run func(spec.SQE, []byte) error) reservationC
 func (k *claimLoop) send(c *controller, e spec.SQE, data []byte) error {
 	h := k.host
 	limit, patience := h.IOTimeout, h.sys.Now()+challengePeriod
-	if isPreempt(&e) {
+	if isDrain(&e) {
 		limit, patience = max(limit, drainLimit), never
 	}
 	h.mu.Lock()
@@ -295,7 +295,7 @@ func (s *reservationStep) evict(victim spec.Registrant) error {
 	}
 	if victim.Holder && slices.Contains(s.rivals, victim) {
 		s.log.Warn("taking the volume over", zap.String("from", describeRegistrant(victim)))
-		// Preempting it drains what it sent under this key. What it sent under earlier
+		// Preempting it may drain what it sent under this key. What it sent under earlier
 		// ones, it sent before it fell silent.
 		if err := cmp.Or(s.host.fenceWholeDisk(s.now, 0, id), s.host.fenceWholeDisk(s.now-challengeTime, 0, 0)); err != nil {
 			return err
@@ -305,8 +305,8 @@ func (s *reservationStep) evict(victim spec.Registrant) error {
 		s.challenged = nil
 		return s.replaceKey(key(victim.Key))
 	}
-	// If the reply is lost, the report may show us as the holder while Linux is still
-	// draining. The change of key waits for that.
+	// If the reply is lost, the report may show us as the holder while the target is
+	// still draining. The change of key waits for that.
 	s.changeKey = true
 	err := s.client.preempt(s.key, key(victim.Key))
 	if err == nil && s.controller.drains {

@@ -34,6 +34,7 @@ type controller struct {
 	writeback     bool // it has a volatile cache, which writes may stay in
 	trustFUA      bool
 	drains        bool          // its Preempt and Abort does
+	watchable     bool          // see watch.go
 	lanes         []*lane       // by worker
 	control       *controlQueue // nil if the target had no queue to spare
 
@@ -189,7 +190,7 @@ func (s *session) connectQueue(c *controller, queue QueueSpec) (Conn, error) {
 
 // addLane connects the next worker's I/O queue.
 func (s *session) addLane(c *controller) error {
-	conn, err := s.connectQueue(c, QueueSpec{ID: uint16(len(c.lanes) + 1), Size: s.QueueSize})
+	conn, err := s.connectQueue(c, QueueSpec{ID: c.nextQueueID(), Size: s.QueueSize})
 	if err == nil {
 		conn.Detach()
 		c.lanes = append(c.lanes, newLane(c, conn))
@@ -197,9 +198,15 @@ func (s *session) addLane(c *controller) error {
 	return err
 }
 
-// addControlQueue comes after the workers' queues.
+func (c *controller) nextQueueID() uint16 {
+	if c.control != nil {
+		return uint16(len(c.lanes) + 2)
+	}
+	return uint16(len(c.lanes) + 1)
+}
+
 func (s *session) addControlQueue(h *Host, c *controller) error {
-	conn, err := s.connectQueue(c, QueueSpec{ID: uint16(len(c.lanes) + 1), Size: controlCommands + 1, Control: true})
+	conn, err := s.connectQueue(c, QueueSpec{ID: c.nextQueueID(), Size: controlCommands + 1, Control: true})
 	if err == nil {
 		c.control = &controlQueue{host: h, conn: conn, calls: make([]call, conn.Limits().Size-1)}
 	}

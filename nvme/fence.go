@@ -24,6 +24,8 @@ type fence struct {
 	run uint64
 	// drain is set while preempting this registrant can still drain the write.
 	drain registrantID
+	// watch is set if the target tells when the write has ended.
+	watch *watch
 
 	// promised is when the target, by its keep-alive timeout, has stopped executing the
 	// write. The fence is unconfirmed, and stays up, until the disk has answered after that.
@@ -90,7 +92,9 @@ func (h *Host) editFences(edit func(*fence)) {
 // pruneFences drops those that have ended. It needs h.mu.
 func (h *Host) pruneFences(now instant) {
 	before := len(h.fences)
-	h.fences = slices.DeleteFunc(h.fences.standing(now), func(f fence) bool { return f.drain != 0 && slices.Contains(h.drained, f.drain) })
+	h.fences = slices.DeleteFunc(h.fences.standing(now), func(f fence) bool {
+		return f.watch.over() || f.drain != 0 && slices.Contains(h.drained, f.drain)
+	})
 	h.recordStale = h.recordStale || len(h.fences) < before
 }
 
@@ -140,8 +144,13 @@ func (h *Host) raiseFences(c *controller) {
 	now := h.sys.Now()
 	h.mu.Lock()
 	raised, drains := c.orphans, h.reserving && c.reserves && c.drains && h.hostIDMode == ownID && c.id == h.own.claim.Key
+	var watching *watch
+	if c.watchable {
+		watching = newWatch([]controllerRef{c.ref()})
+	}
 	for i := range raised {
 		f := &raised[i]
+		f.watch = watching
 		f.until, f.promised, f.unconfirmed, f.stalled = now+c.fenceTime, now+c.fenceTime, true, c.stalled
 		if drains {
 			f.drain = c.id
@@ -150,7 +159,7 @@ func (h *Host) raiseFences(c *controller) {
 	h.mu.Unlock()
 	if len(raised) > 0 {
 		c.path.log.Warn("writes of unknown fate: holding later writes to their blocks",
-			zap.Int("writes", len(raised)), zap.Duration("for", c.fenceTime), zap.Bool("until_drained", drains))
+			zap.Int("writes", len(raised)), zap.Duration("for", c.fenceTime), zap.Bool("until_drained", drains || c.watchable))
 		drains = h.addFences(raised, func(fence) bool { return false }) == nil && drains
 	}
 	h.change(func() {
@@ -171,6 +180,7 @@ func (h *Host) addFences(raised []fence, replaces func(fence) bool) error {
 	next := func() fenceSet {
 		for i := range raised {
 			raised[i].replaying = h.openOwners[raised[i].owner]
+			raised[i].unconfirmed = raised[i].unconfirmed || raised[i].watch.lingers()
 		}
 		return append(slices.DeleteFunc(slices.Clone(h.fences), replaces), raised...)
 	}

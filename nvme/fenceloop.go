@@ -11,10 +11,13 @@ import (
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
-// A fence ends in one of two ways.
+// A fence ends in one of three ways.
 //
 // Where Preempt and Abort drains, the host connects again under a new ID, and the claim
 // loop preempts the old one. When that has succeeded, none of its writes can land.
+//
+// Linux's target tells when it has freed the lost controller: see watch.go. While it
+// does not say, the timer decides.
 //
 // Elsewhere the fence has a timer, which relies on the target's keep-alive timeout. A
 // stalled disk keeps no such promise. So the disk is probed for as long as the fence
@@ -113,7 +116,7 @@ func (h *Host) probe(p *prober, c *controller, offset uint64) {
 			if f.stalled || p.stalled {
 				f.until, f.stalled = max(f.until, p.ended+h.fenceTime), false
 			}
-			f.unconfirmed = !steady || p.started < h.confirmAt(f)
+			f.unconfirmed = f.watch.lingers() || !steady || p.started < h.confirmAt(f)
 		}
 	})
 	p.stalled = false

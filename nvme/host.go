@@ -37,7 +37,7 @@ type Host struct {
 	mu          sync.Mutex
 	paths       []*path
 	loops       int      // control loops that are running
-	helpers     int      // the claim loop and the fence loop, while they are
+	helpers     int      // the claim, fence and watch loops, while they are
 	queues      []*queue // by worker; nil where closed
 	watchers    []sleeper
 	ns          *namespace // as first seen
@@ -112,7 +112,7 @@ func open(ctx context.Context, sys system, dialers []Dialer, opts Options) (*Hos
 	if err := h.load(); err != nil {
 		return nil, err
 	}
-	err = errors.Join(h.save(func() {}), h.startHelper(h.fenceLoop),
+	err = errors.Join(h.save(func() {}), h.startHelper(h.fenceLoop), h.startHelper(h.watchLoop),
 		h.startHelper(func(s sleeper) { (&claimLoop{host: h, sleeper: s, log: h.Logger}).run() }))
 	h.mu.Lock()
 	for i := 0; err == nil && i < len(dialers); i++ {

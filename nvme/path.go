@@ -32,6 +32,7 @@ type path struct {
 
 	// Guarded by Host.mu.
 	controller *controller // nil unless it is live, or being torn down
+	joining    *controller // is being stored in the record, before it goes live
 	problem    error       // why the last controller or attempt failed
 	downSince  instant
 	tried      bool    // the first attempt has ended
@@ -99,7 +100,7 @@ func (p *path) liveOnce() time.Duration {
 // connect makes one attempt, which starts again whenever the host ID has changed.
 func (p *path) connect() (*session, *controller, error) {
 	h := p.host
-	for {
+	for p.lookForOwn(); ; {
 		h.mu.Lock()
 		s := &session{settings: h.settings, sys: h.sys, dialer: p.dialer, sleeper: p.sleeper, interrupted: p.leaving, initiator: h.initiator}
 		h.mu.Unlock()
@@ -138,10 +139,13 @@ func (p *path) setUp(s *session) (*controller, error) {
 		workers, c.reserves, c.writeback = granted, false, false
 	}
 	err = h.checkHostID(c)
+	if c.watchable = showsControllers(c); err == nil && c.watchable {
+		err = s.addControlQueue(h, c) // as the watchedQueue
+	}
 	for err == nil && len(c.lanes) < workers {
 		err = s.addLane(c)
 	}
-	if err == nil && granted > workers {
+	if err == nil && granted > workers && c.control == nil {
 		err = s.addControlQueue(h, c)
 	}
 	if err == nil {

@@ -93,13 +93,13 @@ func (h *Host) admit(c *controller) (err error) {
 	if err := h.vet(c); err != nil {
 		return err
 	}
-	if err := h.saveController(); err != nil {
-		return err
-	}
+	err = h.saveController()
 	p := c.path
 	h.change(func() {
-		if c.initiator != h.initiator {
+		if p.joining = nil; c.initiator != h.initiator {
 			err = errNewHostID
+		}
+		if err != nil {
 			return
 		}
 		if p.connects > 0 {
@@ -134,7 +134,10 @@ func (h *Host) vet(c *controller) error {
 	if len(c.lanes) < h.info.MaxQueues {
 		return fmt.Errorf("the target grants %d I/O queues here, and %d are in use; raise its limit, or restart with --workers %[1]d", len(c.lanes), h.info.MaxQueues)
 	}
-	h.volume.NamespaceID, h.fenceTime = c.ns.id, max(h.fenceTime, c.fenceTime)
+	h.volume.NamespaceID, h.fenceTime, c.path.joining = c.ns.id, max(h.fenceTime, c.fenceTime), c
+	if watches, _ := h.watched(); len(watches) > 0 {
+		h.noteSighting(watches, c.ref(), freed) // or its number would not have been given again
+	}
 	return nil
 }
 

@@ -6,7 +6,7 @@ import (
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
-// No field of Identify says whether a target keeps the two promises below, and some
+// No field of Identify says whether a target keeps the promises below, and some
 // do not. So they are believed only of targets whose source shows that they do.
 
 // isLinux recognises nvmet with its default name. A passthrough controller has its
@@ -29,5 +29,10 @@ func spdkRelease(c spec.Controller) int {
 func honoursFUA(c spec.Controller) bool { return isLinux(c) }
 
 // drainsOnPreempt tells whether Preempt and Abort succeeds only after the victim's
-// commands have ended.
-func drainsOnPreempt(c spec.Controller) bool { return isLinux(c) || spdkRelease(c) >= 2601 }
+// commands have ended. No other target is sent that command: Linux's can crash when it
+// meets a controller that is being torn down.
+func drainsOnPreempt(c spec.Controller) bool { return spdkRelease(c) >= 2601 }
+
+// showsControllers tells whether [session.lookFor] works. Reservations came to Linux's
+// target after the checks of Connect that this relies on.
+func showsControllers(c *controller) bool { return isLinux(c.identity) && c.reserves }

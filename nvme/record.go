@@ -35,6 +35,10 @@ type record struct {
 	Fences    []storedFence `json:"fences"`
 	Volume    storedVolume  `json:"volume,omitzero"`
 	Claim     claim         `json:"writer,omitzero"`
+	// Controllers has every one that a write may be open on, or none. Only the host
+	// that connected them can ask about them.
+	Controllers []controllerRef `json:"controllers,omitempty"`
+	HostNQN     string          `json:"host_nqn,omitempty"`
 }
 
 // storedVolume is the namespace that the disk was last found in.
@@ -45,13 +49,14 @@ type storedVolume struct {
 }
 
 type storedFence struct {
-	Offset      uint64       `json:"offset"`
-	Length      uint64       `json:"length"`
-	Until       int64        `json:"until_uptime_ms"`
-	Run         uint64       `json:"crashed_run,string,omitempty"`
-	Drain       registrantID `json:"registrant,string,omitempty"`
-	Unconfirmed bool         `json:"unconfirmed,omitempty"`
-	Stalled     bool         `json:"stalled,omitempty"`
+	Offset      uint64          `json:"offset"`
+	Length      uint64          `json:"length"`
+	Until       int64           `json:"until_uptime_ms"`
+	Run         uint64          `json:"crashed_run,string,omitempty"`
+	Drain       registrantID    `json:"registrant,string,omitempty"`
+	Unconfirmed bool            `json:"unconfirmed,omitempty"`
+	Stalled     bool            `json:"stalled,omitempty"`
+	Controllers []controllerRef `json:"controllers,omitempty"`
 }
 
 func milliseconds(d time.Duration) int64 { return (d + time.Millisecond - 1).Milliseconds() }
@@ -61,6 +66,7 @@ func (h *Host) snapshot(fences fenceSet) record {
 	r := record{
 		Version: recordVersion, Boot: h.boot, Run: h.run, Clean: !h.inUse || h.own.claim.State == claimWaiting,
 		FenceTime: milliseconds(h.fenceTime), Fences: []storedFence{}, Volume: h.volume, Claim: h.own.claim,
+		Controllers: h.inReach(), HostNQN: h.HostNQN,
 	}
 	now := h.sys.Now()
 	suspended := h.sys.Uptime() - now
@@ -68,6 +74,7 @@ func (h *Host) snapshot(fences fenceSet) record {
 		// A replay that succeeds is acknowledged before its fence's new time is stored.
 		r.Fences = append(r.Fences, storedFence{
 			f.offset, f.length, milliseconds(max(f.until+suspended, 0)), f.run, f.drain, f.unconfirmed || f.replaying, f.stalled || f.replaying,
+			f.watch.controllers(),
 		})
 	}
 	h.recordStale = false
@@ -107,14 +114,18 @@ func (s record) inherit(boot string, now instant, uptime time.Duration) (fences 
 	wait := time.Duration(s.FenceTime) * time.Millisecond
 	// Whatever an earlier boot sent, it sent before this one began.
 	rebooted, bootedAt := s.Boot != boot, now-uptime
+	var shared *watch
 	for _, f := range s.Fences {
+		if !slices.Equal(shared.controllers(), f.Controllers) {
+			shared = newWatch(f.Controllers)
+		}
 		until := min(time.Duration(f.Until)*time.Millisecond, uptime+maxFenceTime)
 		if rebooted {
 			until = wait
 		}
 		fences = append(fences, fence{
 			offset: f.Offset, length: f.Length, until: bootedAt + until, promised: bootedAt + until, run: f.Run, drain: f.Drain,
-			unconfirmed: f.Unconfirmed || f.Drain != 0, stalled: f.Stalled,
+			unconfirmed: f.Unconfirmed || f.Drain != 0, stalled: f.Stalled, watch: shared,
 		})
 	}
 	if !s.Clean {
@@ -122,7 +133,7 @@ func (s record) inherit(boot string, now instant, uptime time.Duration) (fences 
 		if rebooted {
 			crash = wholeDisk(s.Run, bootedAt+wait)
 		}
-		crash.drain = s.Claim.Key
+		crash.drain, crash.watch = s.Claim.Key, newWatch(s.Controllers)
 		fences = append(fences, crash)
 	}
 	return fences.standing(now)
@@ -145,6 +156,11 @@ func (h *Host) load() error {
 	}
 	h.fences, h.inherited = s.inherit(h.boot, h.sys.Now(), h.sys.Uptime()), true
 	h.volume, h.own.claim = s.Volume, s.Claim
+	if s.HostNQN != h.HostNQN || s.Volume.Subsystem != h.Subsystem {
+		for i := range h.fences {
+			h.fences[i].watch = nil
+		}
+	}
 	if len(h.fences) > 0 {
 		// A reboot may cut these fences short unless the stored time covers them.
 		h.fenceTime = time.Duration(s.FenceTime) * time.Millisecond
@@ -173,11 +189,11 @@ func (h *Host) saveClaim() error {
 	return h.saveUnless(func(stored record) bool { return reflect.DeepEqual(stored.Claim, h.own.claim) })
 }
 
-// saveController tells the next process which volume this is, and how long to wait
+// saveController tells the next process which volume this is, and what to wait for
 // after a crash, before a new controller gets any write.
 func (h *Host) saveController() error {
 	return h.saveUnless(func(stored record) bool {
-		return stored.Volume == h.volume && stored.FenceTime >= milliseconds(h.fenceTime)
+		return stored.Volume == h.volume && stored.FenceTime >= milliseconds(h.fenceTime) && slices.Equal(stored.Controllers, h.inReach())
 	})
 }
 

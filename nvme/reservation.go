@@ -18,15 +18,16 @@ const (
 	challengeTime   = challengeRounds * challengePeriod
 )
 
-// drainLimit is the least that a Preempt and Abort gets. It lasts as long as the
-// target's disk stalls, and on Linux a second one would only queue behind it.
+// drainLimit is the least that a Preempt and Abort gets, since it waits for the
+// target's disk.
 const drainLimit = 5 * time.Minute
 
 // reservationClient sends the reservation commands for one namespace. Each names the
 // key that it expects to find, so one that runs late changes nothing that has moved on.
 type reservationClient struct {
-	ns  namespace
-	run func(e spec.SQE, data []byte) error
+	ns     namespace
+	drains bool
+	run    func(e spec.SQE, data []byte) error
 }
 
 func (r reservationClient) report() (spec.Reservations, error) {
@@ -60,14 +61,17 @@ func (r reservationClient) acquire(current key) error {
 // preempt removes a key, and takes over its reservation if it has one. On Linux it
 // does nothing while we are the holder.
 func (r reservationClient) preempt(current, victim key) error {
-	return r.run(spec.ReservationAcquire(r.ns.id, spec.PreemptAndAbort, uint64(current), uint64(victim)))
+	if r.drains {
+		return r.run(spec.ReservationAcquire(r.ns.id, spec.PreemptAndAbort, uint64(current), uint64(victim)))
+	}
+	return r.run(spec.ReservationAcquire(r.ns.id, spec.Preempt, uint64(current), uint64(victim)))
 }
 
 func (r reservationClient) release(current key) error {
 	return r.run(spec.ReservationRelease(r.ns.id, uint64(current)))
 }
 
-func isPreempt(e *spec.SQE) bool {
+func isDrain(e *spec.SQE) bool {
 	return e.Opcode() == spec.IOReservationAcquire && e.Dword(10)&7 == spec.PreemptAndAbort
 }
 

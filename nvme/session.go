@@ -177,10 +177,12 @@ func (s *session) arm() bool {
 
 // pump moves commands and completions, and returns when it is next due.
 func (s *session) pump(now instant) instant {
-	if s.admin == nil || s.broken != nil {
+	if s.broken != nil {
 		return never
 	}
-	s.poll(s.admin, s.calls[:])
+	if s.admin != nil {
+		s.poll(s.admin, s.calls[:])
+	}
 	if conn := s.joining(); conn != nil {
 		s.poll(conn, s.calls[:])
 	}

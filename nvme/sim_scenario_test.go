@@ -22,12 +22,18 @@ type targetKind struct {
 	oneHostID bool
 }
 
+var patientSPDK = func() faketarget.Personality {
+	p := faketarget.SPDK
+	p.Drain = faketarget.DrainWaits
+	return p
+}()
+
 var targetKinds = []targetKind{
-	// It drains and never forgets, so there is no limit.
-	{name: "persistent", Personality: faketarget.Linux, reservations: true, persistent: true},
-	// A reboot is safe only with no rival about.
+	// No real target is this good: it never forgets, and drains for as long as that takes.
+	{name: "persistent", Personality: patientSPDK, reservations: true, persistent: true},
+	// The rest must keep the promise of their keep-alive timeout, unless the whole disk
+	// stalls. A reboot of nvmet is safe only with no rival about.
 	{name: "nvmet", Personality: faketarget.Linux, reservations: true},
-	// The rest must keep the promise of their keep-alive timeout, unless the whole disk stalls.
 	{name: "spdk", Personality: faketarget.SPDK, reservations: true, persistent: true},
 	{name: "old-spdk", Personality: faketarget.OldSPDK, reservations: true, persistent: true},
 	{name: "one-host-id", Personality: faketarget.Linux, reservations: true, persistent: true, oneHostID: true},
@@ -92,6 +98,7 @@ func newScenario(seed uint64, kinds []targetKind, adjust func(*Options)) *scenar
 	if s.subsystem.Personality = s.kind.Personality; !s.kind.IgnoresFUA && w.oneIn(3) {
 		s.subsystem.IgnoresFUA, s.options.FUA = true, FUAFlush
 	}
+	s.subsystem.ReusesIDs = w.oneIn(2)
 	if s.kind.oneHostID {
 		s.options.HostID = "of the machine"
 	}
@@ -120,7 +127,7 @@ func (s *scenario) newMachine(name string) *machine {
 	for i := range 1 + s.IntN(3) {
 		l := newLink(s.world, s.subsystem, fmt.Sprint(name, "-port", i), []string{"rdma", "tcp"}[s.IntN(2)])
 		l.limits.Descriptors, l.limits.CopyBelow = 1+s.IntN(2), 1024*s.IntN(2)
-		if s.kind.reservations && s.kind.Drain == faketarget.DrainWaits && !s.kind.oneHostID {
+		if s.kind.Drain == faketarget.DrainWaits {
 			l.ghostTime = 2 * time.Minute
 		}
 		l.changed = func(by *vm) {

@@ -42,7 +42,7 @@ const (
 
 // The values of [Status.LateWrites].
 const (
-	LateWritesDrain = "drain" // by Preempt and Abort
+	LateWritesDrain = "drain" // the target tells when they have ended
 	LateWritesTimer = "timer"
 )
 
@@ -146,7 +146,7 @@ func (h *Host) Status() Status {
 			s.Paths = append(s.Paths, p.status(v))
 		}
 		if c := p.controller; c != nil && (s.Durability == "" || len(v.usable) > 0 && c == v.usable[0]) {
-			s.Durability, s.LateWrites = c.durability(), lateWrites(v.reserved && c.drains && h.hostIDMode == ownID)
+			s.Durability, s.LateWrites = c.durability(), lateWrites(v.reserved && c.drains && h.hostIDMode == ownID || c.watchable)
 		}
 	}
 	for _, f := range h.fences.standing(now) {

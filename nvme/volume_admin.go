@@ -90,7 +90,7 @@ func administer(ctx context.Context, sys system, d Dialer, opts Options, act fun
 		defer conn.Detach()
 		a.client = a.controller.reservations(func(e spec.SQE, data []byte) error {
 			limit := s.IOTimeout
-			if isPreempt(&e) {
+			if isDrain(&e) {
 				limit = max(limit, drainLimit)
 			}
 			_, err := s.doWithin(limit, conn, e, data)
@@ -116,7 +116,7 @@ func (a *volumeAdmin) status() (VolumeStatus, error) {
 	c := a.controller
 	s := VolumeStatus{
 		Volume: c.ns.volume(), Protection: ProtectionLock, Durability: c.durability(), Registrants: []Registrant{},
-		LateWrites: lateWrites(c.reserves && c.drains && a.initiator.hostID != a.hostID),
+		LateWrites: lateWrites(c.reserves && c.drains && a.initiator.hostID != a.hostID || showsControllers(c)),
 	}
 	path := a.lockPath(c.ns)
 	if _, err := a.sys.Load(path); !errors.Is(err, fs.ErrNotExist) {

@@ -102,7 +102,7 @@ func (q *Queue) Disconnect() {
 	switch {
 	case q.closed || c == nil:
 	case q.id == 0:
-		c.gone = true
+		c.gone, s.ended = true, append(s.ended, c)
 		s.controllers = slices.DeleteFunc(s.controllers, func(other *controller) bool { return other == c })
 	default:
 		c.ioQueues = slices.DeleteFunc(c.ioQueues, func(id uint16) bool { return id == q.id })
@@ -209,7 +209,7 @@ func (q *Queue) connect(e *spec.SQE, data []byte) (uint64, spec.Status) {
 		return 0, spec.StatusConnectBusy | spec.DoNotRetry
 	case le.Uint16(e[40:]) != 0:
 		return 0, spec.StatusConnectFormat | spec.DoNotRetry
-	case last == 0, id == 0 && last >= adminQueueSize, id != 0 && last > s.MQES:
+	case last == 0, id == 0 && last >= adminQueueSize:
 		return connectQueueSize, badParameter
 	}
 	nqn, host := cString(data[connectSubsystem:connectHost]), cString(data[connectHost:connectHost+256])
@@ -223,31 +223,49 @@ func (q *Queue) connect(e *spec.SQE, data []byte) (uint64, spec.Status) {
 	case nqn == DiscoveryNQN && le.Uint32(e[48:]) != 0: // it offers no persistent connections
 		return 48, badParameter
 	case id != 0:
-		return q.join(id, le.Uint16(data[connectID:]), host)
+		return q.join(id, last, le.Uint16(data[connectID:]), host)
 	case le.Uint16(data[connectID:]) != 0xffff:
 		return inConnectData | connectID, badParameter
 	}
-	s.lastID = s.lastID%0xffef + 1
+	if s.ReusesIDs {
+		s.lastID = 0
+	}
+	for taken := true; taken; taken = s.controller(s.lastID) != nil {
+		s.lastID = s.lastID%0xffef + 1
+	}
 	q.controller = &controller{id: s.lastID, port: q.port, host: host, hostID: [16]byte(data), discovery: nqn == DiscoveryNQN}
 	q.setKeepAlive(le.Uint32(e[48:]))
 	s.controllers = append(s.controllers, q.controller)
 	return uint64(s.lastID), spec.StatusOK
 }
 
-// join connects an I/O queue to its controller.
-func (q *Queue) join(id, controllerID uint16, host string) (uint64, spec.Status) {
-	s := q.port.subsystem
-	i := slices.IndexFunc(s.controllers, func(c *controller) bool {
-		return c.id == controllerID && c.host == host && c.port == q.port && !c.discovery
-	})
-	if i < 0 {
-		return inConnectData | connectID, badParameter
+// controller finds one that is connected, or has a command running.
+func (s *Subsystem) controller(id uint16) *controller {
+	s.ended = slices.DeleteFunc(s.ended, func(c *controller) bool { return !s.busy(c, func(uint16) bool { return true }) })
+	for _, c := range slices.Concat(s.controllers, s.ended) {
+		if c.id == id {
+			return c
+		}
 	}
-	c := s.controllers[i]
+	return nil
+}
+
+// join connects an I/O queue to its controller. The checks are in Linux's order.
+func (q *Queue) join(id, last, controllerID uint16, host string) (uint64, spec.Status) {
+	s := q.port.subsystem
+	c := s.controller(controllerID)
 	switch {
+	case c == nil || c.host != host || c.discovery:
+		return inConnectData | connectID, badParameter
 	case id > s.IOQueues:
 		return connectQueueID, badParameter
-	case !c.ready(), slices.Contains(c.ioQueues, id):
+	case !c.gone && slices.Contains(c.ioQueues, id), s.busy(c, func(queue uint16) bool { return queue == id }):
+		return 0, badSequence
+	case last > s.MQES:
+		return connectQueueSize, badParameter
+	case c.gone || c.port != q.port:
+		return inConnectData | connectID, badParameter
+	case !c.ready():
 		return 0, badSequence
 	}
 	c.ioQueues = append(c.ioQueues, id)

@@ -16,9 +16,10 @@ type Drain uint8
 
 // The behaviours. All remove the victim's key at once.
 const (
-	DrainWaits   Drain = iota // it completes after them, as on Linux
+	DrainWaits   Drain = iota // it completes after them, however long they take
 	DrainGivesUp              // it fails if there are any, as SPDK's does after 10 s
 	DrainNone                 // it succeeds regardless, as SPDK's did before 26.01
+	DrainCrashes              // it takes the target down, as on Linux when the victim is disconnecting
 )
 
 // Registrant is a host with a key.
@@ -138,7 +139,7 @@ func (ns *Namespace) reserve(q *Queue, e *spec.SQE, data []byte) (status spec.St
 	}
 	self := r.find(q.controller.hostID)
 	switch action := e[40]; {
-	case e[41] != writeExclusive, op == 0x15 && action != 0, action != 0 && action != 2:
+	case e[41] != writeExclusive, op == 0x15 && action != 0, action > 2:
 		return badField, true
 	case self == nil || self.Key != le.Uint64(data):
 		return conflict, true
@@ -146,7 +147,9 @@ func (ns *Namespace) reserve(q *Queue, e *spec.SQE, data []byte) (status spec.St
 		if r.holder == self {
 			r.holder = nil
 		}
-	case action == 2:
+	case action == 2 && ns.subsystem.Drain == DrainCrashes:
+		panic("Preempt and Abort was sent to a target that it crashes")
+	case action != 0:
 		return ns.preempt(self, le.Uint64(data[8:]), &deferred{queue: q, entry: *e})
 	case r.holder != nil && r.holder != self:
 		return conflict, true
@@ -212,7 +215,7 @@ func (ns *Namespace) preempt(self *Registrant, key uint64, command *deferred) (s
 	}
 	r.generation++
 	switch drain := ns.subsystem.Drain; {
-	case drain == DrainNone || !r.victimsRun():
+	case command.entry[40] == 1 || drain == DrainNone || !r.victimsRun():
 		return spec.StatusOK, true
 	case drain == DrainGivesUp:
 		return spec.StatusInterrupted, true
@@ -223,6 +226,13 @@ func (ns *Namespace) preempt(self *Registrant, key uint64, command *deferred) (s
 
 func (r *reservations) victimsRun() bool {
 	return slices.ContainsFunc(r.running, func(a admitted) bool { return slices.Contains(r.victims, a.queue.controller.hostID) })
+}
+
+// busy tells whether one of a controller's commands is running, on a queue or on any.
+func (s *Subsystem) busy(c *controller, on func(queue uint16) bool) bool {
+	return slices.ContainsFunc(s.namespaces, func(ns *Namespace) bool {
+		return slices.ContainsFunc(ns.resv.running, func(a admitted) bool { return a.queue.controller == c && on(a.queue.id) })
+	})
 }
 
 func (ns *Namespace) finishDrain() {

@@ -59,7 +59,7 @@ type Personality struct {
 
 // Personalities of real targets.
 var (
-	Linux   = Personality{Model: "Linux", Firmware: "6.13.0"}
+	Linux   = Personality{Model: "Linux", Firmware: "6.13.0", Drain: DrainCrashes}
 	SPDK    = Personality{Model: "SPDK bdev Controller", Firmware: "26.05", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainGivesUp}
 	OldSPDK = Personality{Model: "Ceph bdev Controller", Firmware: "24.01.1", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainNone}
 )
@@ -94,10 +94,14 @@ type Subsystem struct {
 	Limits
 	Personality
 	AllowedHosts []string // nil admits every host
+	// ReusesIDs gives each controller the lowest ID that is free, as Linux does.
+	ReusesIDs bool
 
 	namespaces  []*Namespace // by ID
 	ports       []*Port
 	controllers []*controller
+	// ended are disconnected, and keep their IDs while their commands run.
+	ended       []*controller
 	lastID      uint16
 	anaChanges  uint64
 	powerLosses int
@@ -150,7 +154,7 @@ func (s *Subsystem) PowerLoss() {
 	for _, c := range s.controllers {
 		c.gone = true
 	}
-	s.controllers = nil
+	s.controllers, s.ended = nil, nil
 	s.powerLosses++
 }
 

@@ -14,6 +14,9 @@ const (
 	ConnectHostAt       = 512
 )
 
+// ConnectQueueSizeAt is an offset in the Connect command itself.
+const ConnectQueueSizeAt = 44
+
 // AnyController asks an admin queue's Connect for a new controller.
 const AnyController = 0xffff
 

@@ -45,6 +45,7 @@ const (
 // The actions of Reservation Acquire (RACQA).
 const (
 	Acquire         = 0
+	Preempt         = 1
 	PreemptAndAbort = 2
 )
 

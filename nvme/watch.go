@@ -1,0 +1,207 @@
+package nvme
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"slices"
+	"time"
+
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+)
+
+// Linux's target frees a controller only when its last command has ended, and refuses
+// an I/O queue for an unknown controller in other words than one for a known controller.
+// So the host can ask whether the writes of a lost controller may still land.
+
+// watchedQueue is the queue that is asked for. It is the control queue, which the target
+// can close at once because the VM's requests never wait in it.
+const watchedQueue = 1
+
+// controllerRef names a controller beyond the life of its process.
+type controllerRef struct {
+	Path   string `json:"path"`
+	Number uint16 `json:"id"`
+}
+
+func (c *controller) ref() controllerRef { return controllerRef{c.path.String(), c.number} }
+
+// watch is the controllers that a fence's writes were sent to. It is guarded by Host.mu.
+type watch struct {
+	left      []controllerRef // not known to be freed
+	lingering []controllerRef // last seen waiting for a command to end
+}
+
+// newWatch returns nil if there is nothing to watch.
+func newWatch(controllers []controllerRef) *watch {
+	if len(controllers) == 0 {
+		return nil
+	}
+	return &watch{left: slices.Clone(controllers)}
+}
+
+func (w *watch) over() bool    { return w != nil && len(w.left) == 0 }
+func (w *watch) lingers() bool { return w != nil && len(w.lingering) > 0 }
+
+func (w *watch) controllers() []controllerRef {
+	if w == nil {
+		return nil
+	}
+	return slices.Clone(w.left)
+}
+
+// sighting is what the target says of a controller.
+type sighting uint8
+
+const (
+	// unclear leaves the fence to its timer: the target has not noticed the loss yet, or
+	// has given the controller's number to another.
+	unclear   sighting = iota
+	lingering          // it has lost its queues, and waits for a command to end
+	freed
+)
+
+func (w *watch) note(ref controllerRef, seen sighting) {
+	same := func(other controllerRef) bool { return other == ref }
+	w.lingering = slices.DeleteFunc(w.lingering, same)
+	switch {
+	case seen == freed:
+		w.left = slices.DeleteFunc(w.left, same)
+	case seen == lingering && slices.Contains(w.left, ref):
+		w.lingering = append(w.lingering, ref)
+	}
+}
+
+// lookFor sends a Connect that cannot succeed, because its queue is too large.
+func (s *session) lookFor(number uint16) (sighting, error) {
+	conn, err := s.dial(QueueSpec{ID: watchedQueue, ControllerID: number, Size: controlCommands + 1, Descriptors: 1, Control: true})
+	if err != nil {
+		return unclear, err
+	}
+	defer conn.Close()
+	defer conn.Detach()
+	data := spec.ConnectData(s.initiator.hostID, number, s.Subsystem, s.HostNQN)
+	result, err := s.doWithin(s.KeepAlive, conn, spec.Connect(watchedQueue, math.MaxUint16+1, 0), data)
+	switch field, inData := spec.RefusedField(result); {
+	case !hasStatus(err, spec.StatusConnectParameter):
+		return unclear, optional(err)
+	case inData && field == spec.ConnectControllerAt:
+		return freed, nil
+	case !inData && field == spec.ConnectQueueSizeAt:
+		return lingering, nil
+	}
+	return unclear, nil
+}
+
+// watched lists the watches of the fences, and the controllers in them. It needs h.mu.
+func (h *Host) watched() (watches []*watch, refs []controllerRef) {
+	for i := range h.fences {
+		if w := h.fences[i].watch; w != nil && !slices.Contains(watches, w) {
+			watches = append(watches, w)
+			for _, ref := range w.left {
+				if !slices.Contains(refs, ref) {
+					refs = append(refs, ref)
+				}
+			}
+		}
+	}
+	return watches, refs
+}
+
+// noteSighting needs h.mu. Numbers are reused, so it applies only to the watches that
+// there were before the question was asked.
+func (h *Host) noteSighting(watches []*watch, ref controllerRef, seen sighting) {
+	for _, w := range watches {
+		w.note(ref, seen)
+	}
+	h.editFences(func(f *fence) { f.unconfirmed = f.unconfirmed || f.watch.lingers() })
+	h.publish()
+}
+
+// lookForControllers asks about each watched controller, through the path that via
+// chooses under h.mu, if it chooses one.
+func (h *Host) lookForControllers(sleeper sleeper, via func(controllerRef) *path) {
+	h.mu.Lock()
+	watches, refs := h.watched()
+	as := h.initiator
+	h.mu.Unlock()
+	for _, ref := range refs {
+		h.mu.Lock()
+		p := via(ref)
+		h.mu.Unlock()
+		if p == nil {
+			continue
+		}
+		s := &session{settings: h.settings, sys: h.sys, dialer: p.dialer, sleeper: sleeper, interrupted: p.leaving, initiator: as}
+		seen, err := s.lookFor(ref.Number)
+		if err != nil {
+			continue
+		}
+		if seen == freed && p.String() != ref.Path {
+			seen = unclear // this path may lead to another server
+		}
+		h.mu.Lock()
+		h.noteSighting(watches, ref, seen)
+		h.mu.Unlock()
+	}
+}
+
+// lookForOwn comes before a path connects, while no other path has taken over the
+// number of its last controller.
+func (p *path) lookForOwn() {
+	p.host.lookForControllers(p.sleeper, func(ref controllerRef) *path {
+		if ref.Path == p.String() {
+			return p
+		}
+		return nil
+	})
+}
+
+// livePath prefers the controller's own. It needs h.mu.
+func (h *Host) livePath(ref controllerRef) (best *path) {
+	for _, p := range h.paths {
+		if c := p.controller; c != nil && c.lost == nil && c.watchable && (best == nil || p.String() == ref.Path) {
+			best = p
+		}
+	}
+	return best
+}
+
+// watchLoop asks about lost controllers for as long as their fences stand.
+func (h *Host) watchLoop(s sleeper) {
+	const firstPeriod = 50 * time.Millisecond
+	var newest *watch
+	for next, period := instant(0), firstPeriod; ; {
+		closing := false
+		_ = h.waitOn(context.Background(), s, func() instant {
+			watches, refs := h.watched()
+			if closing = h.closing; closing || len(refs) == 0 || h.livePath(refs[0]) == nil {
+				return when(closing)
+			}
+			if last := watches[len(watches)-1]; last != newest {
+				newest, next, period = last, 0, firstPeriod
+			}
+			return next
+		})
+		if closing {
+			return
+		}
+		h.lookForControllers(s, h.livePath)
+		next, period = h.sys.Now()+period, min(2*period, probePeriod)
+	}
+}
+
+// inReach lists the controllers that may have writes with no fence yet, or none if
+// one of them cannot be watched. It needs h.mu.
+func (h *Host) inReach() (refs []controllerRef) {
+	for _, p := range h.paths {
+		switch c := cmp.Or(p.controller, p.joining); {
+		case c == nil:
+		case c.watchable:
+			refs = append(refs, c.ref())
+		default:
+			return nil
+		}
+	}
+	return refs
+}
