@@ -1,7 +1,5 @@
 package block
 
-import "context"
-
 // Exclusive is a Device that lets one VM write at a time. It takes the right to
 // write at [Starter.Start], holds requests until it has it, and gives it up at
 // Stop. These methods tell it whose requests they are.
@@ -12,11 +10,6 @@ type Exclusive interface {
 	// last Stop if the rings were still running. If restarting is set, this process
 	// is exiting and the VM waits for the next one; otherwise the VM has gone.
 	Detach(restarting bool)
-	// Inherited waits until storage shows that the process named by run still has
-	// the sole right to write, and that no other VM is asking for it. It reports
-	// false if ctx ends first, or if storage cannot show that. It takes nothing,
-	// and may be called before Attach, on any goroutine.
-	Inherited(ctx context.Context, run uint64) bool
 }
 
 // Client describes the VM behind a front end.
@@ -29,6 +22,11 @@ type Client struct {
 	Migrated bool
 	// Run is the [Fencer.Run] of the process that served it last; 0 if unknown.
 	Run uint64
+	// Token is the last that a device gave this VM, in any process; 0 if none did.
+	Token uint64
+	// SetToken gives it one. It does not block, and any goroutine may call it at any
+	// time. It may be nil.
+	SetToken func(uint64)
 	// ReadOnly says that it is not allowed to write.
 	ReadOnly bool
 	// Gone tells whether the front end has hung up. It costs one system call, and

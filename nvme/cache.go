@@ -130,3 +130,23 @@ func (p *path) flushBeforeLeaving(s *session, c *controller) {
 		c.unflushed.Store(true)
 	}
 }
+
+// flushBeforeClosing empties the cache behind a healthy controller that the workers
+// have let go of.
+func (c *controller) flushBeforeClosing(s *session) {
+	if !c.unflushed.Load() {
+		return
+	}
+	h := c.path.host
+	h.mu.Lock()
+	cmd := c.control.post(h.IOTimeout, spec.Admin(spec.IOFlush, c.ns.id), nil)
+	h.mu.Unlock()
+	patience := time.Second
+	if c.unanswered {
+		patience = cancelTime / 4 // requests wait for the teardown
+	}
+	s.interrupted = func() error { return nil }
+	if s.await(patience, func() bool { return cmd.done }) == nil && cmd.err == nil {
+		c.unflushed.Store(false)
+	}
+}

@@ -32,7 +32,7 @@ func TestFUAIsTrustedOnlyWhereItIsKnownToWork(t *testing.T) {
 		want  string
 	}{
 		{faketarget.Linux, FUAAuto, true, DurabilityFUA}, {faketarget.Linux, FUAFlush, true, DurabilityFlush},
-		{faketarget.OldSPDK, FUAAuto, true, DurabilityFlush}, {unknown, FUAAuto, true, DurabilityFlush}, {disguised, FUAAuto, true, DurabilityFlush},
+		{faketarget.Ceph, FUAAuto, true, DurabilityFlush}, {unknown, FUAAuto, true, DurabilityFlush}, {disguised, FUAAuto, true, DurabilityFlush},
 		{faketarget.Personality{Model: "Array"}, FUATrust, true, DurabilityFUA}, {unknown, FUAAuto, false, DurabilityNoCache},
 	} {
 		for _, size := range []uint64{4096, 3 << 20} { // the express way, and the other
@@ -165,4 +165,25 @@ func TestARepeatedCompletionAcknowledgesNoOtherWrite(t *testing.T) {
 		t.Error("the first write's completion ended the second")
 	}
 	b.wantLog("not outstanding")
+}
+
+// No path fails, but the host drops both for a new host ID.
+func TestAChangeOfHostIDFlushesHealthyControllers(t *testing.T) {
+	b := newVolume(t, faketarget.SPDK, faketarget.Namespace{Reservations: true})
+	n := b.node("a", 2)
+	n.options.Writeback = true
+	n.links[1].transport = "tcp"
+	n.start(block.Client{})
+	b.pass(2 * time.Second)
+	n.links[0].hanging = true
+	req := n.send(filled(4096, 'a'))
+	b.pass(10 * time.Millisecond)
+	n.links[0].hanging, n.links[0].refusing = false, true
+	n.links[0].cut()
+	n.completes(req, 5*time.Second)
+	n.writes('b')
+	b.pass(time.Minute)
+	if lost := n.host.Status().UnflushedLosses; lost != 0 {
+		t.Errorf("%d healthy controllers were dropped with writes unflushed", lost)
+	}
 }

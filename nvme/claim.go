@@ -150,6 +150,7 @@ func (k *claimLoop) update(change func(*ownership)) error {
 	if change(&k.ownership); held != h.own.held || checked != h.own.checked {
 		h.publish()
 	}
+	h.giveToken()
 	return nil
 }
 
@@ -170,7 +171,9 @@ func (k *claimLoop) hold(id registrantID, persistent bool) (time.Duration, error
 		// Fences hold only writes, but a new VM must not read a block that may still change.
 		return pollPeriod, k.wait("", "writes of the volume's last VM may still land; waiting until its fences have ended")
 	}
-	if err := k.store(claim{State: claimOwned, Key: id, Persistent: persistent, Processes: k.claim.Processes}); err != nil {
+	owned := k.claim.restart(claimOwned)
+	owned.Key, owned.Persistent = id, persistent
+	if err := k.store(owned); err != nil {
 		return 0, err
 	}
 	if !k.held {

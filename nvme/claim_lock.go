@@ -19,12 +19,15 @@ func (k *claimLoop) takeLock() (ready bool, err error) {
 	}
 	last := l.read(writerNote)
 	foreign := last.Process != 0 && !k.claim.includes(last.Process)
+	// A migration's source may be slow to let go, but only a VM that runs answers.
+	answered := last.Process == l.lastRead.Process && last.Answers != l.lastRead.Answers
+	l.lastRead = last
 	switch state := k.claim.State; {
 	case last.Granted:
 		if locked && !k.reserving && state != claimWaiting {
 			err = k.acceptGrant()
 		}
-	case foreign && (state == claimOwned || (state == claimResumed || k.claim.Migrated) && last.Running && !locked):
+	case foreign && (state == claimOwned || state == claimResumed && last.Running && !locked || k.claim.Migrated && answered):
 		err = k.lose(last.String(), 0)
 	}
 	switch {
@@ -61,7 +64,7 @@ func (k *claimLoop) succeed(last lockNote) (ready bool, err error) {
 	if l.abandoned != last {
 		l.abandoned, l.abandonedAt = last, now
 	}
-	if !last.Granted && now < l.abandonedAt+challengeTime {
+	if !last.Granted && !last.Released && now < l.abandonedAt+challengeTime {
 		l.release()
 		return false, k.wait(last.String(), fmt.Sprintf("%v ended while its VM was running; waiting %v in case it is restarted", last, challengeTime))
 	}
@@ -70,13 +73,16 @@ func (k *claimLoop) succeed(last lockNote) (ready bool, err error) {
 	return err == nil, err
 }
 
-// localRival describes the process on this host that is waiting for the lock, if any is.
+// localRival answers the process on this host that is waiting for the lock, if any is,
+// and describes it.
 func (k *claimLoop) localRival() string {
 	waiter := k.lock.read(waiterNote)
 	// A waiter writes its note again at each look.
 	if _ = k.lock.write(waiterNote, lockNote{}); waiter.Process == 0 || k.claim.includes(waiter.Process) {
 		return ""
 	}
+	k.lock.answers++
+	_ = k.writeNote(true)
 	return waiter.String()
 }
 
@@ -84,7 +90,7 @@ func (k *claimLoop) note(running bool) lockNote {
 	h := k.host
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return lockNote{Process: processID(h.run), PID: os.Getpid(), Name: h.Name, Running: running, FenceTime: milliseconds(h.fenceTime)}
+	return lockNote{Process: processID(h.run), PID: os.Getpid(), Name: h.Name, Running: running, Answers: k.lock.answers, FenceTime: milliseconds(h.fenceTime)}
 }
 
 // writeNote tells the next holder of the lock who wrote last.

@@ -28,6 +28,8 @@ type reservationState struct {
 	challenged []key
 	rounds     int
 
+	removedWaiters int // by this process
+
 	evicted   registrantID  // by a Preempt and Abort that succeeded
 	sawOwner  bool          // the last report had a VM that runs, other than ours
 	lastSeen  time.Duration // uptime of the last report
@@ -194,7 +196,9 @@ func (s *reservationStep) checkClaim() error {
 		return cmp.Or(s.acceptGrant(), errOutdated)
 	case c.State != claimOwned && c.State != claimResumed:
 	case s.stranger != nil && s.Type != 0, c.Key != 0 && !s.claimStands() && (c.Persistent || !s.unused()),
-		c.Key == 0 && slices.ContainsFunc(s.rivals, func(r spec.Registrant) bool { return r.Holder }):
+		c.Key == 0 && slices.ContainsFunc(s.rivals, func(r spec.Registrant) bool {
+			return r.Holder || c.State == claimOwned && key(r.Key).role() != roleWaiting
+		}):
 		if !s.held {
 			grant = 0
 		}
@@ -264,7 +268,21 @@ func (s *reservationStep) act() (time.Duration, error) {
 	case !s.wanted():
 		return s.letGo()
 	}
+	if victim, crowded := s.oldestWaiter(); crowded {
+		s.removedWaiters++
+		return 0, s.evict(victim)
+	}
 	return s.take()
+}
+
+// oldestWaiter picks a key to remove when the target may run out of room. Sidecars that
+// died while they waited leave such keys; one that is alive registers again.
+func (s *reservationStep) oldestWaiter() (victim spec.Registrant, crowded bool) {
+	i := slices.IndexFunc(s.rivals, func(r spec.Registrant) bool { return !r.Holder && key(r.Key).role() == roleWaiting })
+	if i < 0 || len(s.Registrants) <= mostRegistrants || s.key == 0 || s.holds || s.removedWaiters == mostRegistrants {
+		return victim, false
+	}
+	return s.rivals[i], true
 }
 
 func (s *reservationStep) replaceKey(current key) error {
@@ -341,11 +359,15 @@ func (s *reservationStep) take() (time.Duration, error) {
 		s.challenged = nil
 		return 0, s.client.acquire(s.key)
 	}
+	starting := !s.held // the VM is frozen until this step ends
 	wait, err := s.hold(s.controller.id, s.Persistent)
 	if err != nil {
 		return 0, err
 	}
-	return wait, s.defend()
+	if err := s.defend(); err != nil || starting {
+		return wait, err
+	}
+	return wait, s.comparePaths()
 }
 
 // challenge changes our key once a period, and evicts rivals that never answer. It

@@ -18,7 +18,8 @@ type node struct {
 	*bed
 	pending []*block.Request
 	cancel  bool
-	gone    bool // its VM is
+	gone    bool   // its VM is
+	token   uint64 // its VM's
 }
 
 // newVolume is a bed with no sidecar of its own, and a namespace as described.
@@ -64,10 +65,7 @@ func (n *node) connect() *node {
 
 func (n *node) start(c block.Client) *node {
 	n.t.Helper()
-	n.connect()
-	c.Gone = func() bool { return n.gone }
-	n.run(func() { n.host.Attach(c) })
-	n.resume()
+	n.connect().attach(c)
 	queue, waiter := n.queue, n.waiter
 	n.process.Go(func() {
 		var done [8]*block.Request
@@ -89,12 +87,19 @@ func (n *node) start(c block.Client) *node {
 	return n
 }
 
+// attach starts a VM on a sidecar that is running.
+func (n *node) attach(c block.Client) {
+	c.Gone, c.SetToken = func() bool { return n.gone }, func(token uint64) { n.token = token }
+	n.run(func() { n.host.Attach(c) })
+	n.resume()
+}
+
 // restart follows a crash or an exit, with the VM still attached.
 func (n *node) restart() *node {
 	n.t.Helper()
 	run := n.host.Run()
 	n.crash()
-	return n.start(block.Client{Resumed: true, Run: run})
+	return n.start(block.Client{Resumed: true, Run: run, Token: n.token})
 }
 
 func (n *node) resume() {

@@ -46,6 +46,7 @@ type controller struct {
 	size          uint64
 	reserves      bool    // it takes reservation commands, and we may send them
 	check         uint64  // see ownership.checks
+	compared      bool    // see [reservationStep.comparePaths]
 	slow          bool    // it has left a reservation command unanswered
 	flushing      bool    // its path is being removed, and its cache emptied
 	doubted       bool    // the namespace or the ANA state must be read again before more I/O
@@ -77,7 +78,7 @@ func (s *session) newController(want selector) (*controller, error) {
 	if c.ns, err = s.selectNamespace(want); err != nil {
 		return nil, err
 	}
-	c.size, c.reserves = c.ns.Size, s.mayReserve() && s.identity.Reservations && c.ns.WriteExclusive
+	c.size, c.reserves = c.ns.Size, s.mayReserve() && s.identity.Reservations && c.ns.WriteExclusive && keepsReservations(s.identity, c.ns)
 	if c.ana, err = s.readANA(c.ns.ANAGroup); err != nil {
 		return nil, err
 	}

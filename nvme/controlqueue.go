@@ -37,13 +37,17 @@ type controlCommand struct {
 
 // post starts a command on a controller that has a control queue. It needs h.mu.
 func (h *Host) post(c *controller, limit time.Duration, e spec.SQE, data []byte) *controlCommand {
-	cmd := &controlCommand{entry: e, data: data, limit: limit, deadline: after(h.sys.Now(), limit)}
 	if c.lost != nil {
-		cmd.done, cmd.err = true, errLost
-		return cmd
+		return &controlCommand{done: true, err: errLost}
 	}
-	c.control.posted = append(c.control.posted, cmd)
-	c.path.sleeper.Wake()
+	defer c.path.sleeper.Wake()
+	return c.control.post(limit, e, data)
+}
+
+// post needs Host.mu.
+func (q *controlQueue) post(limit time.Duration, e spec.SQE, data []byte) *controlCommand {
+	cmd := &controlCommand{entry: e, data: data, limit: limit, deadline: after(q.host.sys.Now(), limit)}
+	q.posted = append(q.posted, cmd)
 	return cmd
 }
 

@@ -211,7 +211,10 @@ func (h *Host) fenceWholeDisk(since instant, itsFenceTime time.Duration, drain r
 	f.drain = drain
 	h.forgetDrained(drain)
 	h.mu.Unlock()
-	return h.addFences([]fence{f}, func(fence) bool { return false })
+	// A takeover may need many attempts.
+	return h.addFences([]fence{f}, func(old fence) bool {
+		return old.length == f.length && old.run == 0 && old.drain == drain && old.watch == nil && !old.stalled && old.until <= f.until
+	})
 }
 
 // noteReplay records a write that an earlier process may have sent, and returns

@@ -54,6 +54,7 @@ type Host struct {
 
 	own        ownership
 	reserving  bool // the namespace has reservations, and we use them
+	unshared   bool // its paths turned out not to share them
 	initiator  initiator
 	hostIDMode hostIDMode
 	key        key // ours, in the last report

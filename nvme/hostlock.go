@@ -36,8 +36,11 @@ type lockNote struct {
 	// Running is still set if the process ended without handing the volume over.
 	Running   bool  `json:"running"`
 	FenceTime int64 `json:"fence_time_ms"`
-	// Granted is set by "volume take".
-	Granted bool `json:"granted,omitempty"`
+	// Answers rises while the VM runs and another waits.
+	Answers uint32 `json:"answers,omitempty"`
+	// Granted is set by "volume take", and Released by "volume release".
+	Granted  bool `json:"granted,omitempty"`
+	Released bool `json:"released,omitempty"`
 }
 
 func (n lockNote) String() string {
@@ -65,6 +68,9 @@ type hostLock struct {
 	held bool
 	used bool // the VM has had the volume under it
 
+	answers  uint32
+	lastRead lockNote // of the writer
+
 	// abandoned is the note of a process that ended without handing over.
 	abandoned   lockNote
 	abandonedAt instant
@@ -72,13 +78,17 @@ type hostLock struct {
 
 // take does not wait. A holder calls it again now and then, in case the file was deleted.
 func (l *hostLock) take(sys system, path string) (held bool, err error) {
-	if l.file != nil && l.file.Deleted() {
+	if l.file == nil || l.file.Deleted() {
+		file, err := sys.OpenLock(path)
+		if err != nil && l.held {
+			return true, nil // no newcomer can open it either
+		} else if err != nil {
+			return false, explainLock(err)
+		}
 		l.close()
+		l.file = file
 	}
-	if l.file == nil {
-		l.file, err = sys.OpenLock(path)
-	}
-	if err == nil && !l.held {
+	if !l.held {
 		l.held, err = l.file.TryLock()
 	}
 	return l.held, explainLock(err)
@@ -147,6 +157,7 @@ func (files) OpenLock(path string) (lockFile, error) {
 	const flags = os.O_RDWR | unix.O_NOFOLLOW | unix.O_NONBLOCK
 	f, err := os.OpenFile(path, flags, 0)
 	if errors.Is(err, fs.ErrNotExist) {
+		_ = os.MkdirAll(filepath.Dir(path), 0o755)
 		if f, err = os.OpenFile(path, flags|os.O_CREATE|os.O_EXCL, 0o666); err == nil {
 			_ = f.Chmod(0o666) // sidecars run as different users
 		} else if errors.Is(err, fs.ErrExist) {

@@ -36,39 +36,95 @@ func TestADrainWaitsForAWriteHoweverLate(t *testing.T) {
 		"timeout":  {1, func(*node, *block.Request) {}},
 		"cut":      {1, func(n *node, _ *block.Request) { n.links[0].cut() }},
 		"failover": {2, func(n *node, old *block.Request) { n.links[0].cut(); n.completes(old, time.Second) }},
-		"crash":    {1, func(n *node, _ *block.Request) { n.restart() }},
-		"no record": {1, func(n *node, _ *block.Request) {
-			delete(n.files, "a")
+		"failover for good": {2, func(n *node, old *block.Request) {
+			n.links[0].refusing = true
+			n.links[0].cut()
+			n.completes(old, time.Second)
+		}},
+		"crash": {1, func(n *node, _ *block.Request) { n.restart() }},
+		"two crashes": {1, func(n *node, _ *block.Request) {
+			n.restart().pass(time.Second)
 			n.restart()
 		}},
-		"the drain's reply is lost": {1, func(n *node, _ *block.Request) {
+		"a second cut": {1, func(n *node, _ *block.Request) {
 			n.links[0].cut()
 			n.pass(time.Second)
 			n.links[0].cut()
 		}},
 	} {
-		t.Run(name, func(t *testing.T) {
-			b := reservable(t)
-			n, old := b.node("a", c.paths), filled(0, 'o')
-			for _, standby := range n.links[1:] {
-				standby.transport = "tcp"
-			}
-			land := n.start(block.Client{}).strand(old)
-			c.lose(n, old)
-			b.pass(DefaultIOTimeout + time.Second)
-			newer := n.send(filled(0, 'n'))
-			n.waits(newer, 20*time.Minute)
-			land()
-			n.completes(newer, linuxFence+5*time.Second)
-			if b.pass(time.Minute); len(b.ns.Registrants()) != 1 || len(n.host.Status().Fences) != 0 {
-				t.Errorf("%v; %+v", b.ns.Registrants(), n.host.Status())
-			}
-		})
+		for _, p := range []faketarget.Personality{faketarget.Linux, patientSPDK} {
+			t.Run(p.Model+"/"+name, func(t *testing.T) {
+				b := newVolume(t, p, faketarget.Namespace{Reservations: true})
+				b.subsystem.ReusesIDs = true
+				n, old := b.node("a", c.paths), filled(0, 'o')
+				for _, standby := range n.links[1:] {
+					standby.transport = "tcp"
+				}
+				land := n.start(block.Client{}).strand(old)
+				c.lose(n, old)
+				b.pass(DefaultIOTimeout + time.Second)
+				newer := n.send(filled(0, 'n'))
+				n.waits(newer, 20*time.Minute)
+				land()
+				n.completes(newer, linuxFence+5*time.Second)
+				if b.pass(time.Minute); len(b.ns.Registrants()) != 1 || len(n.host.Status().Fences) != 0 {
+					t.Errorf("%v; %+v", b.ns.Registrants(), n.host.Status())
+				}
+			})
+		}
+	}
+}
+
+func TestTheInflightAreaNamesWhomToDrainWhenThereIsNoRecord(t *testing.T) {
+	b := newVolume(t, patientSPDK, faketarget.Namespace{Reservations: true})
+	n := b.boot("a")
+	land := n.strand(filled(0, 'o'))
+	delete(n.files, "a")
+	newer := n.restart().send(filled(0, 'n'))
+	n.waits(newer, 20*time.Minute)
+	land()
+	n.completes(newer, time.Second)
+}
+
+// A controller is unknown to every host but its own, and to every other server.
+func TestOnlyALostControllersOwnHostAndPathCanShowThatItHasEnded(t *testing.T) {
+	t.Run("another host NQN", func(t *testing.T) {
+		n := reservable(t).boot("a")
+		n.strand(filled(0, 'o'))
+		n.options.HostNQN += "-renamed"
+		n.restart().waits(n.send(write(0)), linuxFence-3*time.Second)
+	})
+	t.Run("another path", func(t *testing.T) {
+		n, old := reservable(t).node("a", 2), write(0)
+		n.links[1].transport = "tcp"
+		land := n.start(block.Client{}).strand(old)
+		n.links[0].refusing = true
+		n.links[0].cut()
+		n.completes(old, time.Second)
+		land()
+		newer := n.send(write(0))
+		n.waits(newer, 5*time.Second)
+		n.links[0].refusing = false
+		n.completes(newer, 3*time.Second)
+	})
+}
+
+func TestAPauseWaitsForALostControllerToEnd(t *testing.T) {
+	b := reservable(t)
+	n := b.boot("a")
+	land := n.strand(write(0))
+	n.cancel = true
+	n.waiter.Wake()
+	b.pass(time.Second)
+	start := b.now
+	b.after(10*time.Minute, land)
+	if n.pause(); (b.now - start - 10*time.Minute).Abs() > 2*time.Second {
+		t.Errorf("the pause took %v", b.now-start)
 	}
 }
 
 func TestAPauseKeepsTheReservationUntilItsWritesAreDrained(t *testing.T) {
-	b := reservable(t)
+	b := newVolume(t, patientSPDK, faketarget.Namespace{Reservations: true})
 	source, old := b.boot("a"), filled(0, 'o')
 	land := source.strand(old)
 	source.cancel = true
@@ -187,9 +243,11 @@ func TestFenceTimeWhenTheTargetWillNotSayItsTimeout(t *testing.T) {
 
 // storedWithWriter has every field that has been added to version 1.
 const storedWithWriter = `{"version":1,"boot_id":"first","run":"77","clean":false,"fence_time_ms":15500,"fences":[` +
-	`{"offset":4096,"length":512,"until_uptime_ms":9000,"registrant":"8330449847849792","unconfirmed":true,"stalled":true}],` +
+	`{"offset":4096,"length":512,"until_uptime_ms":9000,"registrant":"8330449847849792","unconfirmed":true,"stalled":true,` +
+	`"controllers":[{"path":"rdma 192.0.2.1:4420","id":4}]}],` +
 	`"volume":{"subsystem":"nqn.2026-01.com.example:disk","namespace_id":3,"id":"eui.0102030405060708"},` +
-	`"writer":{"state":"owned","migrated":true,"registrant":"8330449847849793","persistent":true,"taker":"somebody","grant":"5","processes":[76,77]}}`
+	`"writer":{"state":"owned","vm":9,"migrated":true,"registrant":"8330449847849793","persistent":true,"taker":"somebody","grant":"5","processes":[76,77]},` +
+	`"controllers":[{"path":"rdma 192.0.2.1:4420","id":5}],"host_nqn":"nqn.2026-01.com.example:host"}`
 
 func TestRecordWithAVolumeAndAWriter(t *testing.T) {
 	r, err := parseRecord([]byte(storedWithWriter))
@@ -197,7 +255,8 @@ func TestRecordWithAVolumeAndAWriter(t *testing.T) {
 		t.Fatalf("%v; it is now written as %s", err, again)
 	}
 	fences := r.inherit("second", time.Hour, time.Hour)
-	if len(fences) != 2 || fences[0].drain != r.Fences[0].Drain || !fences[0].stalled || fences[1].drain != r.Claim.Key || fences.last() != never {
+	if len(fences) != 2 || fences[0].drain != r.Fences[0].Drain || !fences[0].stalled || fences[1].drain != r.Claim.Key || fences.last() != never ||
+		fences[0].watch.left[0].Number != 4 || fences[1].watch.left[0].Number != 5 {
 		t.Errorf("long after a reboot: %+v", fences)
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
 const (
@@ -51,6 +50,8 @@ type ownership struct {
 // claim is the part of ownership that the record keeps.
 type claim struct {
 	State claimState `json:"state,omitempty"`
+	// VM is the last that attached and could write. See [token].
+	VM vmID `json:"vm,omitempty"`
 	// Migrated is set while a VM waits that has used the volume on another host.
 	Migrated bool `json:"migrated,omitempty"`
 	// Key is the registrant that the VM writes as. Whoever else takes the volume
@@ -76,7 +77,9 @@ const (
 )
 
 // restart returns the claim of a VM that has nothing to show.
-func (c claim) restart(state claimState) claim { return claim{State: state, Processes: c.Processes} }
+func (c claim) restart(state claimState) claim {
+	return claim{State: state, VM: c.VM, Processes: c.Processes}
+}
 
 func (c *claim) addProcess(p processID) {
 	others := slices.DeleteFunc(slices.Clone(c.Processes), func(other processID) bool { return other == p })
@@ -131,20 +134,13 @@ func (h *Host) attach(c block.Client) {
 	o := &h.own
 	o.attached, o.client, o.unknownClient, o.restarting, o.hungUp = true, c, false, false, false
 	o.attachments++
-	switch {
-	case !h.exclusive():
+	if !h.exclusive() {
 		o.claim = o.claim.restart("")
 		return
-	case !c.Resumed:
-		o.claim = o.claim.restart(claimWaiting)
-		o.claim.Migrated = c.Migrated
-	case o.claim.State == "":
-		o.claim = o.claim.restart(claimResumed)
 	}
-	if c.Run != 0 {
-		o.claim.addProcess(processID(c.Run))
-	}
+	o.claim = o.claim.passTo(c)
 	o.claim.addProcess(processID(h.run))
+	h.giveToken()
 }
 
 // attachUnknown stands in for a missing call of Attach. It needs h.mu.
@@ -194,6 +190,10 @@ func (h *Host) Stop() {
 	h.flushCaches(context.Background(), h.sys.Now()+stopPatience)
 	number := h.request(func(o *ownership) {
 		o.running = false
+		if o.unknownClient {
+			// Nothing will tell a pause from a VM that has left.
+			o.attached, o.claim = false, o.claim.restart("")
+		}
 		h.hurryDrain()
 	})
 	if err := h.save(func() { h.inUse = false }); err != nil {
@@ -214,28 +214,3 @@ func (h *Host) leave() {
 
 // noteHangUp ends the I/O of a VM whose front end has gone.
 func (h *Host) noteHangUp() { h.change(func() { h.own.hungUp = h.own.attached }) }
-
-// Inherited implements [block.Exclusive].
-func (h *Host) Inherited(ctx context.Context, run uint64) bool {
-	for {
-		var c *controller
-		var stored claim
-		err := h.waitFor(ctx, func() instant {
-			c, stored = h.reservationController(nil), h.own.claim
-			return when(c != nil || !h.reserving)
-		})
-		if err != nil || c == nil || stored.State != claimOwned || !stored.includes(processID(run)) {
-			return false
-		}
-		report, err := c.reservations(func(e spec.SQE, data []byte) error { return h.runControl(ctx, c, e, data) }).report()
-		if err == nil {
-			all := sortRegistrants(report, [16]byte{})
-			holder := all.holder()
-			return holder != nil && key(holder.Key).id() == stored.Key && key(holder.Key).role() == roleRunning &&
-				!slices.ContainsFunc(keysOf(all.sidecars), func(k key) bool { return !stored.includes(k.id().process()) })
-		}
-		if retry := h.sys.Now() + pollPeriod; h.waitFor(ctx, func() instant { return retry }) != nil {
-			return false
-		}
-	}
-}

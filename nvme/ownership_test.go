@@ -1,9 +1,7 @@
 package nvme
 
 import (
-	"context"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -256,49 +254,6 @@ func TestNoWriteFollowsAReconnectBeforeTheReportHasBeenRead(t *testing.T) {
 	}
 }
 
-func TestAStrangersReservationIsLeftAlone(t *testing.T) {
-	b, stranger := reservable(t), faketarget.Registrant{HostID: [16]byte{9}, Key: 0xabc}
-	b.ns.Reserve(stranger)
-	n := b.boot("a")
-	req := n.send(filled(0, 'a'))
-	n.waits(req, 10*time.Minute)
-	n.wantWriter(WriterWaiting, "another program (key 0x0000000000000abc")
-	_, err := b.operate("a", (*volumeAdmin).release)
-	if wantError(t, err, "volume take"); len(b.ns.Registrants()) != 1 || b.ns.Registrants()[0] != stranger {
-		t.Fatalf("the registrants are now %v", b.ns.Registrants())
-	}
-	if _, err := b.operate("a", (*volumeAdmin).take); err != nil {
-		t.Fatal(err)
-	}
-	n.completes(req, 10*time.Second)
-}
-
-func TestVolumeTakeStopsARunningVM(t *testing.T) {
-	b := reservable(t)
-	n := b.boot("a")
-	status, err := b.operate("a", (*volumeAdmin).take)
-	if err != nil || len(status.Registrants) != 1 || status.Registrants[0].Role != "grant" || !status.Registrants[0].Holder {
-		t.Fatalf("%v; %+v", err, status)
-	}
-	n.waits(n.send(write(0)), time.Minute)
-	next := b.boot("a2")
-	next.completes(next.send(write(0)), backlogTime+2*time.Second)
-}
-
-func TestVolumeReleaseRemovesOnlyWhatTheDeadLeft(t *testing.T) {
-	eachProtection(t, func(t *testing.T, b *bed, _ string) {
-		n := b.boot("a")
-		_, err := b.operate("a", (*volumeAdmin).release)
-		wantError(t, err, "is in use by", "stop its VM")
-		n.writes('a')
-		n.crash()
-		if status, err := b.operate("a", (*volumeAdmin).release); err != nil || len(status.Registrants) != 0 || status.LockHolder != "" {
-			t.Fatalf("%v; %+v", err, status)
-		}
-		b.boot("a2").writes('b')
-	})
-}
-
 func TestOffAndReadOnlyTakeNothing(t *testing.T) {
 	b := reservable(t)
 	b.options.SingleWriter = SingleWriterOff
@@ -346,7 +301,7 @@ func TestProtectionFollowsTheTarget(t *testing.T) {
 }
 
 func TestATargetThatInsistsOnTheMachinesHostID(t *testing.T) {
-	b := reservable(t)
+	b := newVolume(t, faketarget.SPDK, faketarget.Namespace{Reservations: true})
 	n := b.node("a", 2)
 	machine, _ := n.options.settle()
 	b.subsystem.OnlyHostID = machine.hostID
@@ -400,74 +355,6 @@ func TestNothingIsSentForAVMThatHasHungUp(t *testing.T) {
 	}
 }
 
-func TestInheritedNeedsThePredecessorsUndisputedReservation(t *testing.T) {
-	for name, c := range map[string]struct {
-		meanwhile func(*bed, *node)
-		want      bool
-	}{
-		"crashed":            {func(*bed, *node) {}, true},
-		"released":           {func(_ *bed, n *node) { n.terminate() }, false},
-		"a destination asks": {func(b *bed, _ *node) { b.boot("b") }, false},
-	} {
-		b := reservable(t)
-		n := b.boot("a")
-		run := n.host.Run()
-		c.meanwhile(b, n)
-		n.crash()
-		before := b.ns.Registrants()
-		n.connect().run(func() {
-			if n.host.Inherited(context.Background(), run) != c.want || n.host.Inherited(context.Background(), run+1) {
-				t.Errorf("%s: want %v, and only for that run", name, c.want)
-			}
-		})
-		if b.pass(time.Second); len(b.ns.Registrants()) != len(before) || b.ns.Registrants()[0] != before[0] {
-			t.Errorf("%s: a process with no VM changed the keys", name)
-		}
-	}
-}
-
-func TestADeletedLockFileIsTakenAgain(t *testing.T) {
-	b := lockOnly(t)
-	first := b.boot("a")
-	delete(b.files, first.host.lockPath())
-	b.pass(challengePeriod)
-	second := b.boot("a2")
-	second.waits(second.send(write(0)), time.Minute)
-}
-
-func TestLockFiles(t *testing.T) {
-	sys, dir := newRealSystem(), filepath.Join(t.TempDir(), "new")
-	path := filepath.Join(dir, "lock")
-	var first, second hostLock
-	defer first.close()
-	defer second.close()
-	note := lockNote{Process: 7, PID: 8, Name: "vm\n1.sock", Running: true}
-	if err := sys.CheckLockDir(dir); err != nil {
-		t.Fatal(err)
-	}
-	if held, err := first.take(sys, path); !held || err != nil || first.write(writerNote, note) != nil {
-		t.Fatal(held, err)
-	}
-	if held, err := second.take(sys, path); held || err != nil || second.read(writerNote) != note || second.read(waiterNote) != (lockNote{}) {
-		t.Errorf("held %v, %v; read %+v", held, err, second.read(writerNote))
-	}
-	first.release()
-	if held, _ := second.take(sys, path); !held {
-		t.Error("the lock was not released")
-	}
-	if info, _ := os.Stat(path); info.Mode().Perm() != 0o666 {
-		t.Errorf("other users cannot share a file with mode %v", info.Mode())
-	}
-	for name, link := range map[string]func(string, string) error{"soft": os.Symlink, "hard": os.Link} {
-		if err := link(path, path+name); err != nil {
-			t.Fatal(err)
-		}
-		_, err := new(hostLock).take(sys, path+name)
-		wantError(t, err, "--lock-dir")
-	}
-	wantError(t, sys.CheckLockDir(path), "not a directory")
-}
-
 // Sidecars of all releases read each other's keys.
 func TestKeyLayout(t *testing.T) {
 	id := newRegistrantID(0xdeadbeef).next()
@@ -484,4 +371,56 @@ func TestKeyLayout(t *testing.T) {
 	if got := describeRegistrant(spec.Registrant{HostID: id.hostID(), Key: uint64(id.key(roleRunning, 0))}); !strings.Contains(got, " on host "+name[:1]) {
 		t.Errorf("a host ID of ours is described as %q", got)
 	}
+}
+
+// A wrapper that was written for an earlier release passes on Start and Stop, but not Attach and Detach.
+func TestAVMMigratesBackBehindAnOldWrapper(t *testing.T) {
+	b := reservable(t)
+	home := b.node("a", 1).connect()
+	home.resume()
+	home.quickly(write(0))
+	home.pause()
+	away := b.node("b", 1).start(block.Client{Migrated: true})
+	away.writes('b')
+	away.pause()
+	away.leave()
+	home.resume()
+	req := write(0)
+	if home.submit(req); !home.work(5*time.Minute, req) {
+		t.Errorf("the VM is held: %+v", home.host.Status().Writer)
+	}
+}
+
+func TestFastIOFailSparesAVMWhoseTargetIsUp(t *testing.T) {
+	b := reservable(t)
+	n := b.node("a", 1)
+	n.options.FailTimeout = 30 * time.Second
+	n.start(block.Client{}).writes('a')
+	n.links[0].refusing = true
+	b.rebootTarget()
+	req := n.send(filled(0, 'b'))
+	b.pass(18 * time.Second)
+	n.links[0].refusing = false
+	if b.pass(time.Minute); req.Err != nil || n.ended[req] == 0 {
+		t.Errorf("an outage of 18s, with a limit of 30s: %v", req.Err)
+	}
+}
+
+// SPDK has room for 16 registrants.
+func TestKeysOfDeadWaitersAreRemoved(t *testing.T) {
+	b := newVolume(t, faketarget.SPDK, faketarget.Namespace{Reservations: true, PTPL: true})
+	owner := b.boot("a")
+	for i := range 15 {
+		waiter := b.boot("b" + string(rune('a'+i)))
+		waiter.crash()
+	}
+	b.pass(10 * time.Minute)
+	owner.links[0].answer = func(queue uint16, e *spec.SQE) spec.Status {
+		if queue != 0 && e.Opcode() == spec.IOReservationRegister && e.Dword(10)&7 == spec.RegisterKey && len(b.ns.Registrants()) >= 16 {
+			return spec.StatusInternal
+		}
+		return spec.StatusOK
+	}
+	owner.terminate()
+	owner.restart().completes(owner.send(filled(0, 'a')), 5*time.Minute)
 }

@@ -183,6 +183,9 @@ func (p *path) tearDown(s *session, c *controller, cause error) {
 	for h.attached(c) {
 		p.sleeper.Sleep(never)
 	}
+	if errors.Is(cause, errNewHostID) {
+		c.flushBeforeClosing(s)
+	}
 	s.control = nil
 	if err := c.closeQueues(); err != nil {
 		p.log.Error("the adapter failed to close a queue; unless it was removed, reset it, since it may still reach guest memory", zap.Error(err))

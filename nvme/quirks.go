@@ -33,6 +33,16 @@ func honoursFUA(c spec.Controller) bool { return isLinux(c) }
 // meets a controller that is being torn down.
 func drainsOnPreempt(c spec.Controller) bool { return spdkRelease(c) >= 2601 }
 
+// keepsReservations is false where taking one would do harm. SPDK before 26.01 does not
+// start from a ptpl_file in which the holder has changed its key, or in which the
+// reservation was not asked to persist. Ceph's gateways share only what persists.
+func keepsReservations(c spec.Controller, ns namespace) bool {
+	if ns.CanPersist {
+		return spdkRelease(c) == 0 || spdkRelease(c) >= 2601
+	}
+	return c.Model != "Ceph bdev Controller"
+}
+
 // showsControllers tells whether [session.lookFor] works. Reservations came to Linux's
 // target after the checks of Connect that this relies on.
 func showsControllers(c *controller) bool { return isLinux(c.identity) && c.reserves }

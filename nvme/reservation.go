@@ -18,6 +18,9 @@ const (
 	challengeTime   = challengeRounds * challengePeriod
 )
 
+// mostRegistrants is half of what SPDK has room for.
+const mostRegistrants = 8
+
 // drainLimit is the least that a Preempt and Abort gets, since it waits for the
 // target's disk.
 const drainLimit = 5 * time.Minute

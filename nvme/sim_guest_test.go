@@ -17,6 +17,7 @@ type vm struct {
 	rings   [][]*operation // the open requests, as the inflight area has them
 	resumed bool           // the area has been used
 	areaRun uint64
+	token   uint64
 	budget  int // requests yet to be made
 
 	migrated     bool // it has arrived from another
@@ -80,7 +81,10 @@ func (l *life) session(dev layer.Device, v *vm) {
 	lastRun, resumed := v.areaRun, v.resumed
 	v.areaRun, v.resumed = dev.Run(), true
 	l.process.preempt()
-	dev.Attach(block.Client{Resumed: resumed, Migrated: v.migrated, Run: lastRun, Gone: func() bool { return v.dead }})
+	dev.Attach(block.Client{
+		Resumed: resumed, Migrated: v.migrated, Run: lastRun,
+		Token: v.token, SetToken: func(t uint64) { v.token = t }, Gone: func() bool { return v.dead },
+	})
 	for !l.exiting && !v.dead {
 		if v.paused {
 			l.handOver(v)
@@ -126,7 +130,7 @@ func (l *life) serve(dev layer.Device, v *vm, lastRun uint64) {
 	for l.replayed < len(v.rings) {
 		l.sleeper.Sleep(never)
 	}
-	if lastRun != 0 {
+	if lastRun != 0 && !v.dead {
 		dev.Recovered(lastRun)
 	}
 	for l.running > 0 {

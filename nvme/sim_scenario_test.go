@@ -32,10 +32,10 @@ var targetKinds = []targetKind{
 	// No real target is this good: it never forgets, and drains for as long as that takes.
 	{name: "persistent", Personality: patientSPDK, reservations: true, persistent: true},
 	// The rest must keep the promise of their keep-alive timeout, unless the whole disk
-	// stalls. A reboot of nvmet is safe only with no rival about.
+	// stalls. A reboot that forgets reservations is safe only with no rival about.
 	{name: "nvmet", Personality: faketarget.Linux, reservations: true},
 	{name: "spdk", Personality: faketarget.SPDK, reservations: true, persistent: true},
-	{name: "old-spdk", Personality: faketarget.OldSPDK, reservations: true, persistent: true},
+	{name: "old-spdk", Personality: faketarget.OldSPDK, reservations: true},
 	{name: "one-host-id", Personality: faketarget.Linux, reservations: true, persistent: true, oneHostID: true},
 	// Only an orderly migration may change hosts.
 	{name: "plain", Personality: faketarget.Linux},
@@ -198,7 +198,7 @@ func (s *scenario) endProcess(l *life) {
 	}
 	if v := at.vm; v != nil && s.oneIn(4) { // a front end with no inflight area
 		s.abandonRequests(v)
-		v.areaRun = 0
+		v.areaRun, v.token = 0, 0
 	}
 	s.later([]time.Duration{time.Second, time.Second, time.Minute}[s.IntN(3)], func() { s.startProcess(at) })
 }

@@ -127,16 +127,19 @@ func (h *Host) followControllers(now instant) {
 		if c == nil || c.lost != nil {
 			continue
 		}
-		live, reachable, reserves = true, reachable || c.usable(), reserves || c.reserves
+		live, reachable, reserves = true, reachable || c.usable(), reserves || c.reserves && !h.unshared
 		if c.unusableSince = min(c.unusableSince, now); c.usable() {
 			c.unusableSince = never
 		}
+	}
+	if reachable && h.unreachableSince != never {
+		h.noPathSince = never // a wait for the volume is timed afresh
 	}
 	if h.unreachableSince = min(h.unreachableSince, now); reachable {
 		h.unreachableSince = never
 	}
 	if live && reserves != h.reserving {
-		if h.reserving = reserves; !reserves {
+		if h.reserving = reserves; !reserves && !h.unshared {
 			h.Logger.Warn("the namespace no longer offers reservations, so nothing keeps other hosts from writing; turn them on again at the target")
 		}
 		h.own.held = false

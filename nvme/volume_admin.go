@@ -210,7 +210,7 @@ func (a *volumeAdmin) take() error {
 
 func (a *volumeAdmin) release() error {
 	if !a.controller.reserves {
-		return a.changeNote(func(n *lockNote) { n.Running, n.Granted = false, false })
+		return a.changeNote(func(n *lockNote) { n.Released, n.Granted = true, false })
 	}
 	var found []key // the keys to remove; whatever comes later is alive
 	var mine key

@@ -33,9 +33,8 @@ type fakeDisk struct {
 	slow     map[string]chan struct{} // by method: see stall
 	events   []string                 // all but fresh requests
 
-	client   *block.Client // while one is attached
-	calls    []string      // that decide who may write
-	heritage chan uint64   // Inherited waits for it to name the run, if it is set
+	client *block.Client // while one is attached
+	calls  []string      // that decide who may write
 }
 
 func newFakeDisk(t testing.TB) *fakeDisk {
@@ -190,18 +189,6 @@ func (d *fakeDisk) Detach(restarting bool) {
 		d.callAttached(fmt.Sprint("detach restarting=", restarting))
 		d.client = nil
 	})
-}
-
-func (d *fakeDisk) Inherited(ctx context.Context, run uint64) bool {
-	if d.heritage == nil {
-		return false
-	}
-	select {
-	case owner := <-d.heritage:
-		return owner == run
-	case <-ctx.Done():
-		return false
-	}
 }
 
 func (d *fakeDisk) AddMemory(r *guestmem.Region) error {

@@ -67,3 +67,32 @@ func TestAVMThatLeavesDuringTheExitDoesNotWaitForARestart(t *testing.T) {
 	wait()
 	b.wantCalls("attach resumed=false run=0", "start", "detach restarting=false", "stop")
 }
+
+func TestTheTokenOutlivesAResetAndARestart(t *testing.T) {
+	b := serve(t, Options{})
+	s := newScript(t, b)
+	s.protocol = protocolFeatures
+	s.play(qemuRealize + "inflight? " + qemuStart + "features?")
+	b.disk.locked(func() { b.disk.client.SetToken(7) })
+	s.play(qemuStop + "inflight? " + qemuStart + "features?") // the guest has reset the device
+	b = b.successor(nil)
+	s.connect(b)
+	s.play(qemuRealize + qemuStart + "features?")
+	b.disk.locked(func() {
+		if b.disk.client == nil || b.disk.client.Token != 7 {
+			t.Errorf("the VM is %+v", b.disk.client)
+		}
+	})
+}
+
+func TestAVMWhoseRingsHaveMovedHasMigrated(t *testing.T) {
+	for _, index := range []uint16{0, 5} {
+		b := serve(t, Options{})
+		roundTrip(t, b.dial(frontend.Options{StartIndex: index}))
+		b.disk.locked(func() {
+			if b.disk.client.Migrated != (index != 0) {
+				t.Errorf("from index %d: %+v", index, b.disk.client)
+			}
+		})
+	}
+}

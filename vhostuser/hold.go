@@ -1,7 +1,6 @@
 package vhostuser
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"slices"
@@ -9,7 +8,6 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
 )
@@ -21,7 +19,8 @@ import (
 // shows that the VM is still here.
 //
 // That QEMU clears our marks in the dirty log does not show it: calc-dirty-rate does
-// so too, on a VM that has left.
+// so too, on a VM that has left. Nor does our predecessor's reservation: a VM that
+// waits paused on the destination has not asked for the volume yet.
 
 const problemHeld = "its rings are held, because it connected with dirty logging on and may have migrated away: " +
 	"if it has, end its QEMU on this host; if not, I/O goes on when the guest sends another request, " +
@@ -37,11 +36,9 @@ const logGap = time.Second
 // hold keeps rings from starting. A held ring has no worker, and the device knows
 // nothing of it. The zero hold is over, or has not begun.
 type hold struct {
-	ticks       <-chan time.Time
-	inherited   <-chan struct{}
-	logEnded    <-chan time.Time // while logging is off
-	stopTicks   func()
-	stopInquiry func()
+	ticks     <-chan time.Time
+	logEnded  <-chan time.Time // while logging is off
+	stopTicks func()
 }
 
 func (h *hold) active() bool { return h.ticks != nil }
@@ -57,7 +54,6 @@ func (h *hold) noteLogging(on bool) {
 func (h *hold) end() {
 	if h.active() {
 		h.stopTicks()
-		h.stopInquiry()
 		*h = hold{}
 	}
 }
@@ -70,15 +66,7 @@ func (s *session) beginHold() {
 	s.markAllDirty()
 
 	ticker := time.NewTicker(holdInterval)
-	inherited, done := make(chan struct{}), make(chan struct{})
-	ctx, cancel := context.WithCancel(s.final)
-	go func(run uint64) {
-		defer close(done)
-		if dev, ok := s.server.dev.(block.Exclusive); ok && dev.Inherited(ctx, run) {
-			close(inherited)
-		}
-	}(s.attachment.run)
-	s.hold = hold{ticks: ticker.C, inherited: inherited, stopTicks: ticker.Stop, stopInquiry: func() { cancel(); <-done }}
+	s.hold = hold{ticks: ticker.C, stopTicks: ticker.Stop}
 }
 
 // holdRing tells whether a ring that is ready has to wait.
@@ -135,9 +123,6 @@ func (s *session) releaseHold(proof string) error {
 func (s *session) stopHeldRing(v *vring) error {
 	if hungUp(s.conn) {
 		return io.EOF
-	}
-	if s.hold.active() {
-		s.hold.stopInquiry()
 	}
 	s.attach()
 	v.held = false

@@ -26,7 +26,7 @@ func heldVM(t *testing.T) (*backend, *frontend.VM, []*frontend.Request) {
 	b.disk.waitOpen(2)
 	must(t, vm.StartLogging())
 
-	b = b.successor(func(d *fakeDisk) { d.heritage = make(chan uint64) })
+	b = b.successor(nil)
 	open = append(open, post(t, vm, 0, write, 1536))
 	must(t, vm.Reconnect())
 	b.wantHeld()
@@ -43,14 +43,13 @@ func (b *backend) wantHeld() {
 }
 
 func TestRingsAreHeldUntilTheVMIsKnownToBeHere(t *testing.T) {
-	for name, prove := range map[string]func(*backend, *frontend.VM){
-		"a request on any ring": func(_ *backend, vm *frontend.VM) { post(t, vm, 1, read, 0) },
-		"logging ends":          func(_ *backend, vm *frontend.VM) { must(t, vm.StopLogging()) },
-		"storage shows it":      func(b *backend, _ *frontend.VM) { b.disk.heritage <- 1 },
+	for name, prove := range map[string]func(*frontend.VM){
+		"a request on any ring": func(vm *frontend.VM) { post(t, vm, 1, read, 0) },
+		"logging ends":          func(vm *frontend.VM) { must(t, vm.StopLogging()) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			b, vm, open := heldVM(t)
-			prove(b, vm)
+			prove(vm)
 			b.waitState(StateRunning)
 			for _, r := range open {
 				must(t, vm.Queue(0).Await(r))
@@ -64,10 +63,9 @@ func TestRingsAreHeldUntilTheVMIsKnownToBeHere(t *testing.T) {
 	}
 }
 
-func TestKicksAndStorageThatShowsNothingLeaveRingsHeld(t *testing.T) {
+func TestAKickLeavesRingsHeld(t *testing.T) {
 	b, vm, _ := heldVM(t)
 	vm.Queue(0).Notify()
-	b.disk.heritage <- 7
 	b.wantHeld()
 	vm.Disconnect()
 	b.waitState(StateWaiting)

@@ -18,6 +18,7 @@ type inflight struct {
 	area *virtq.Area
 
 	lastRun    uint64       // that used the area before us, until it is recovered
+	lastToken  uint64       // that the area had then
 	unreplayed map[int]bool // the rings that it left running
 }
 
@@ -68,6 +69,7 @@ func (s *session) setInflightFD(m *message) error {
 		return fmt.Errorf("inflight area: %w", err)
 	}
 	s.inflight.disown()
+	s.attachment.token.moveTo(nil)
 	s.inflight.close()
 	s.inflight.file = file
 
@@ -112,7 +114,7 @@ func (f *inflight) open(dev block.Device, r inflightRange) (err error) {
 			f.unreplayed[i] = true
 		}
 	}
-	f.lastRun = f.area.Run()
+	f.lastRun, f.lastToken = f.area.Run(), f.area.Token()
 	return nil
 }
 

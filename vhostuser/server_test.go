@@ -86,6 +86,7 @@ func TestStats(t *testing.T) {
 		t.Errorf("got  %+v\nwant %+v", got, want)
 	}
 	b.disk.holdIf(nil)
+	eventually(t, "the read to end", func() bool { return b.Stats().InFlight == 0 })
 	must(t, vm.Close())
 	b.waitState(StateWaiting)
 	if s := b.Stats(); s.Attached || s.InFlight != 0 || s.Ops[block.OpRead].Requests != 2 {

@@ -158,8 +158,6 @@ func (s *session) run(ctx context.Context, messages <-chan *message) error {
 			err = s.checkHeldRings()
 		case <-s.hold.logEnded:
 			err = s.releaseHold("dirty logging has ended")
-		case <-s.hold.inherited:
-			err = s.releaseHold("the last process still has the right to write")
 		case <-resized:
 			s.refreshDisk()
 			s.announceSize(false)
@@ -277,6 +275,7 @@ func (s *session) releaseDevice(restarting bool) {
 // close releases what the front end has sent, after releaseDevice.
 func (s *session) close() {
 	s.releaseRegions(s.mem.Regions())
+	s.attachment.token.moveTo(nil)
 	s.inflight.close()
 	_ = s.transferResult()
 	if s.dirty != nil {

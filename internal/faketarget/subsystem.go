@@ -61,7 +61,8 @@ type Personality struct {
 var (
 	Linux   = Personality{Model: "Linux", Firmware: "6.13.0", Drain: DrainCrashes}
 	SPDK    = Personality{Model: "SPDK bdev Controller", Firmware: "26.05", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainGivesUp}
-	OldSPDK = Personality{Model: "Ceph bdev Controller", Firmware: "24.01.1", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainNone}
+	OldSPDK = Personality{Model: "SPDK bdev Controller", Firmware: "24.01.1", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainNone}
+	Ceph    = Personality{Model: "Ceph bdev Controller", Firmware: "24.01.1", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainNone}
 )
 
 // ANAState is a port's asymmetric access state.

@@ -95,9 +95,3 @@ func (d Device) Detach(restarting bool) {
 		below.Detach(restarting)
 	}
 }
-
-// Inherited implements [block.Exclusive].
-func (d Device) Inherited(ctx context.Context, run uint64) bool {
-	below, ok := d.Device.(block.Exclusive)
-	return ok && below.Inherited(ctx, run)
-}

@@ -46,7 +46,7 @@ const forms = "nvme+rdma://HOST[:PORT]/SUBNQN[/uuid.UUID|/eui.HEX|/NSID], the sa
 func Parse(text string) (URL, error) {
 	u, err := ParseAddress(text)
 	if err == nil && u.Transport != Null && u.Subsystem == "" {
-		return URL{}, fmt.Errorf("target %q names no subsystem; use a URL that this lists: vhost-blk-rdma discover %v --by-id", strings.TrimSpace(text), u)
+		return URL{}, fmt.Errorf("target %q names no subsystem NQN; use a URL that this lists: vhost-blk-rdma discover %v --by-id", strings.TrimSpace(text), u)
 	}
 	return u, err
 }

@@ -23,6 +23,7 @@ const (
 	atDiskHash = 32
 	atDiskName = 64
 	atMemory   = 256
+	atToken    = 28664
 	atRecords  = 28672
 
 	memoryEntry  = 48
@@ -122,6 +123,12 @@ func (a *Area) SwapRun(run uint64) uint64 {
 	return old
 }
 
+// Token is what SetToken stored last.
+func (a *Area) Token() uint64 { return words(a.mem[atToken:atRecords])[0] }
+
+// SetToken stores a word for the disk's device.
+func (a *Area) SetToken(token uint64) { words(a.mem[atToken:atRecords])[0] = token }
+
 // SavedRegion is a region of guest memory as an earlier process had it.
 type SavedRegion struct {
 	guestmem.Layout
@@ -132,7 +139,7 @@ type SavedRegion struct {
 // front end does not send them again.
 func (a *Area) SaveMemory(regions []*guestmem.Region) {
 	le.PutUint32(a.mem[atRegions:], 0)
-	table := a.mem[atMemory:atMemory:atRecords]
+	table := a.mem[atMemory:atMemory:atToken]
 	for _, r := range regions[:min(len(regions), MaxRegions)] {
 		for _, v := range [...]uint64{uint64(r.Guest), uint64(r.Frontend), r.Offset, r.Size, r.File.Device, r.File.Inode} {
 			table = le.AppendUint64(table, v)

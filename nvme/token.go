@@ -1,0 +1,79 @@
+package nvme
+
+import (
+	"cmp"
+	"math/rand/v2"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+)
+
+// token is what a VM carries of its claim, in its inflight area. The record alone cannot
+// tell which of the VMs that have used a socket has come back. This is a stored format:
+//
+//	bits 63-34  a random number for the VM, never 0
+//	     33     it has lost the volume
+//	     32     it has had the volume
+//	     31-0   the process that served it
+type token uint64
+
+const (
+	tokenOwned token = 1 << 32
+	tokenLost  token = 1 << 33
+)
+
+// vmID is 0 for a VM that keeps no token.
+type vmID uint32
+
+func newVMID() vmID { return vmID(rand.N(1<<30-1) + 1) }
+
+func (t token) vm() vmID           { return vmID(t >> 34) }
+func (t token) process() processID { return processID(t) }
+
+// giveToken tells the VM what its claim is now. It needs h.mu.
+func (h *Host) giveToken() {
+	o := &h.own
+	if o.client.SetToken == nil || o.claim.State == "" {
+		return
+	}
+	t := token(o.claim.VM)<<34 | token(processID(h.run))
+	switch o.claim.State {
+	case claimOwned:
+		t |= tokenOwned
+	case claimLost:
+		t |= tokenLost
+	}
+	o.client.SetToken(uint64(t))
+}
+
+// passTo returns the claim of a VM that attaches, given the last one in the record.
+func (c claim) passTo(client block.Client) claim {
+	t, run := token(client.Token), processID(client.Run)
+	// A VM with a run and no token comes from a build that gives none.
+	same := t.vm() == c.VM || t == 0 && run == 0
+	used := t&tokenOwned != 0 || t == 0
+	switch {
+	case !client.Resumed:
+		t, c = 0, c.restart(claimWaiting)
+		c.Migrated = client.Migrated
+	case same && c.State != "":
+	case t&tokenLost != 0:
+		c = c.restart(claimLost)
+		c.Taker = "another writer"
+	case !same && c.VM != 0 && used:
+		c = c.restart(claimLost)
+		c.Taker = "another VM on the same socket"
+	case t&tokenOwned != 0 && t.process() == run:
+		c = c.restart(claimOwned)
+	default:
+		c = c.restart(claimResumed)
+	}
+	if c.VM = 0; client.SetToken != nil {
+		c.VM = cmp.Or(t.vm(), newVMID())
+	}
+	for _, p := range []processID{t.process(), run} {
+		if p != 0 {
+			c.addProcess(p)
+		}
+	}
+	return c
+}

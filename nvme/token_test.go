@@ -1,0 +1,102 @@
+package nvme
+
+import (
+	"testing"
+	"time"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+)
+
+// Two QEMUs reconnect to one socket, and the second wins the race after a restart.
+func TestAVMThatAnotherDisplacedOnItsOwnSocketDoesNotResume(t *testing.T) {
+	eachProtection(t, func(t *testing.T, b *bed, _ string) {
+		for _, c := range []struct{ hasToken, secondLeaves bool }{{true, true}, {true, false}, {false, true}} {
+			n := b.boot("a")
+			n.completes(n.send(filled(0, 'a')), takeoverLimit)
+			first := block.Client{Resumed: true, Run: n.host.Run()}
+			if c.hasToken {
+				first.Token = n.token
+			}
+			n.terminate()
+			n.crash()
+			if n.start(block.Client{}).writes('b'); c.secondLeaves {
+				n.leave()
+				n.attach(first)
+			} else {
+				n.crash()
+				n.start(first)
+			}
+			n.waits(n.send(filled(0, 'A')), time.Minute)
+			n.wantWriter(WriterLost, "same socket")
+			n.leave()
+			n.crash()
+		}
+	})
+}
+
+func TestAVMThatIsDroppedAndReconnectsGoesOn(t *testing.T) {
+	eachProtection(t, func(t *testing.T, b *bed, _ string) {
+		n := b.boot("a")
+		n.leave()
+		n.attach(block.Client{Resumed: true, Token: n.token})
+		n.writes('a')
+	})
+}
+
+func TestALostVMStaysLostWhenItReconnects(t *testing.T) {
+	eachProtection(t, func(t *testing.T, b *bed, rival string) {
+		first := b.boot("a")
+		first.pause()
+		second := b.boot(rival)
+		second.writes('b')
+		second.leave()
+		first.resume()
+		first.leave()
+		first.attach(block.Client{Resumed: true, Token: first.token})
+		first.waits(first.send(filled(0, 'A')), time.Minute)
+		first.wantWriter(WriterLost, "taken by")
+	})
+}
+
+func TestALostVMStaysLostWithNoStateFile(t *testing.T) {
+	for _, noticed := range []bool{true, false} {
+		eachProtection(t, func(t *testing.T, b *bed, rival string) {
+			first := b.node("a", 1)
+			first.options.StateFile = ""
+			first.start(block.Client{}).writes('a')
+			if first.pause(); !noticed {
+				first.terminate()
+			}
+			second := b.boot(rival)
+			second.writes('b')
+			if second.pause(); noticed {
+				first.resume()
+			}
+			first.restart().waits(first.send(filled(0, 'A')), time.Minute)
+			second.resume()
+			second.writes('B')
+		})
+	}
+}
+
+// The earlier build drops the writer from the state file, and puts its run in the inflight area.
+func TestAnUpgradeAfterARollbackDoesNotStall(t *testing.T) {
+	eachProtection(t, func(t *testing.T, b *bed, _ string) {
+		n := b.boot("a")
+		n.terminate()
+		n.crash()
+		b.files["a"] = []byte(`{"version":1,"boot_id":"` + n.process.Boot() + `","run":"77","clean":true,"fence_time_ms":15500,"fences":[]}`)
+		b.pass(time.Minute)
+		n.start(block.Client{Resumed: true, Run: 77, Token: n.token}).writes('a')
+	})
+}
+
+// A running VM carries its token across upgrades.
+func TestTokenLayout(t *testing.T) {
+	keep := func(uint64) {}
+	for stored, want := range map[uint64]claimState{0x24_0000004d: claimResumed, 0x25_0000004d: claimOwned, 0x26_0000004d: claimLost} {
+		if got := (claim{}).passTo(block.Client{Resumed: true, Run: 77, Token: stored, SetToken: keep}); got.State != want || got.VM != 9 {
+			t.Errorf("%#x gives %+v, want %s", stored, got, want)
+		}
+	}
+}
