@@ -34,6 +34,10 @@ func newFakeStorage(t *testing.T, paths int, adjust func(*faketarget.Subsystem))
 	return s
 }
 
+func newReservableStorage(t *testing.T) *fakeStorage {
+	return newFakeStorage(t, 1, func(s *faketarget.Subsystem) { s.Namespace(1).Reservations = true })
+}
+
 func (s *fakeStorage) flags(more ...string) []string {
 	flags := []string{"--reconnect-delay", "50ms", "--workers", "2"}
 	for _, port := range s.ports {

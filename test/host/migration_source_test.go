@@ -108,6 +108,25 @@ func TestASourceThatHandedAWriteOverDoesNotRepeatIt(t *testing.T) {
 	d.wantSourceHarmless()
 }
 
+// The crashed sidecar's reservation is still there when the next one starts.
+func TestARestartedSourceLeavesTheVolumeToAPausedDestination(t *testing.T) {
+	s := newReservableStorage(t)
+	d := newDeparture(t, s.flags("--fence-time", "500ms")...)
+	d.source.Kill()
+	d.beginOldWrite()
+	d.from.Pause()
+	d.from.QMP("migrate-set-parameters", map[string]any{"max-bandwidth": 1 << 30})
+	d.from.MigrateTo(d.to)
+	d.source.Start()
+	d.source.WaitLog("holding the rings")
+	d.to.Resume()
+	d.to.WaitReady()
+	d.to.Shell("until [ -e /tmp/done ]; do sleep 0.05; done; " + writeMarkedBlock("NEW"))
+	if status := d.source.Status(); status.Number("requests") != 0 || string(s.read(5)[:3]) != "NEW" {
+		t.Errorf("the block holds %q, and the source is %s", s.read(5)[:3], status)
+	}
+}
+
 // The guest waits for all its requests, so nothing in its ring shows that it runs,
 // and one of them is older than many that have completed.
 func TestABlockedGuestMigratesAfterACrashWithNoError(t *testing.T) {
