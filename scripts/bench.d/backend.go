@@ -56,8 +56,8 @@ func (s *session) sidecar(name, program, url string, flags ...string) *backend {
 }
 
 // twins returns our sidecar and the one that it is held against.
-func (s *session) twins(url string, flags ...string) (first, second *backend) {
-	return s.sidecar(ours, s.program(product), url, flags...), s.sidecar(again, cmp.Or(s.against, s.program(product)), url, flags...)
+func (s *session) twins(url, secondURL string) (first, second *backend) {
+	return s.sidecar(ours, s.program(product), url), s.sidecar(again, cmp.Or(s.against, s.program(product)), secondURL)
 }
 
 // daemon has an I/O thread of its own, with QEMU's adaptive polling.

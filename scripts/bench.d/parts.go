@@ -21,7 +21,7 @@ type part struct {
 
 var parts = []part{
 	{"native", false, (*session).native}, {"cost", false, (*session).cost}, {"growth", false, (*session).growth},
-	{"lab", true, (*session).lab}, {"modes", true, (*session).modes},
+	{"flush", false, (*session).flush}, {"lab", true, (*session).lab}, {"modes", true, (*session).modes},
 }
 
 const (
@@ -75,7 +75,7 @@ func (s *session) give(rows []work, backends ...*backend) error {
 }
 
 func (s *session) native() error {
-	first, second := s.twins(nullDisk)
+	first, second := s.twins(nullDisk, nullDisk)
 	peer := s.daemon("null-co,size=1073741824,read-zeroes=off")
 	// SPDK's null disk moves no data either.
 	poller := s.spdkServing("null", call{"bdev_null_create", map[string]any{"name": "null", "num_blocks": units.GiB / 512, "block_size": 512}})
@@ -135,8 +135,11 @@ func (s *session) growth() error {
 		shaped("8 queues", 8, 1, 1), shaped("64 queues", 64, 1, 1), shaped("200 regions", 1, 200, 1), shaped("16 GiB", 1, 1, 16))
 }
 
-// export has the kernel's target serve one of the null_blk devices.
-func (s *session) export(transport string, device int) (url, nqn string, err error) {
+// export has the kernel's target serve the next null_blk device. Each backend gets its
+// own, since a sidecar keeps other writers off.
+func (s *session) export(transport string) (url, nqn string, err error) {
+	device := s.exported
+	s.exported++
 	nqn = fmt.Sprint("nqn.2026-01.test.lab:null", device)
 	url, err = output(filepath.Join(s.checkout, "scripts/nvmet-export"),
 		"--address", labAddress, "--allow-any", "--transport", transport, "--nqn", nqn, fmt.Sprint("/dev/nullb", device))
@@ -172,7 +175,7 @@ func (s *session) lab() error {
 		return err
 	}
 	huge := func(o *bench.Options) { o.HugePages = true }
-	err := s.fabric("rdma", 0, []work{
+	err := s.fabric("rdma", []work{
 		{"RDMA reads, depth 1", underLoad, s.load(1, huge)},
 		{"RDMA reads, depth 32", underLoad, s.load(32, huge)},
 		{"RDMA writes, depth 32", underLoad, s.load(32, huge, writes)},
@@ -182,24 +185,26 @@ func (s *session) lab() error {
 	if err != nil {
 		return err
 	}
-	return s.fabric("tcp", 1, []work{{"TCP reads, depth 32", underLoad, s.load(32, huge)}})
+	return s.fabric("tcp", []work{{"TCP reads, depth 32", underLoad, s.load(32, huge)}})
 }
 
-// fabric puts every backend in front of the same namespace.
-func (s *session) fabric(transport string, device int, rows []work) error {
-	url, nqn, err := s.export(transport, device)
-	if err != nil {
-		return err
+// fabric puts each backend in front of a namespace like the others'.
+func (s *session) fabric(transport string, rows []work) (err error) {
+	var urls, nqns [4]string
+	for i := range urls {
+		if urls[i], nqns[i], err = s.export(transport); err != nil {
+			return err
+		}
 	}
-	first, second := s.twins(url)
-	peer, err := s.daemonOn(transport, nqn)
+	first, second := s.twins(urls[0], urls[1])
+	peer, err := s.daemonOn(transport, nqns[2])
 	if err != nil {
 		return err
 	}
 	// Its keep-alive must outlast the time for which it is stopped.
 	poller := s.spdkServing("nvmen1", call{"bdev_nvme_set_options", map[string]any{"keep_alive_timeout_ms": 3_600_000}},
 		call{"bdev_nvme_attach_controller", map[string]any{
-			"name": "nvme", "trtype": transport, "adrfam": "ipv4", "traddr": labAddress, "trsvcid": "4420", "subnqn": nqn,
+			"name": "nvme", "trtype": transport, "adrfam": "ipv4", "traddr": labAddress, "trsvcid": "4420", "subnqn": nqns[3],
 		}})
 	err = s.give(rows, first, second, peer, poller)
 	s.stopAll()
@@ -209,18 +214,18 @@ func (s *session) fabric(transport string, device int, rows []work) error {
 
 // modes forbids copying for speed, so that each sidecar shows its mode.
 func (s *session) modes() error {
-	url, _, err := s.export("rdma", 2)
-	if err != nil {
-		return err
-	}
 	var backends []*backend
 	add := func(mode, protect string, flags ...string) error {
-		b := s.sidecar(strings.Join(append([]string{mode, protect}, flags...), ", "), product, url,
-			append(flags, "--reg-modes", mode, "--protect", protect, "--copy", "avoid", "--keep-alive-tmo", "120")...)
-		if !s.backends.MatchString(b.name) {
+		name := strings.Join(append([]string{mode, protect}, flags...), ", ")
+		if !s.backends.MatchString(name) {
 			return nil
 		}
-		err := s.wake(b)
+		url, _, err := s.export("rdma")
+		if err != nil {
+			return err
+		}
+		b := s.sidecar(name, product, url, append(flags, "--reg-modes", mode, "--protect", protect, "--copy", "avoid", "--keep-alive-tmo", "120")...)
+		err = s.wake(b)
 		if errors.Is(err, errRefused) && mode == "implicit-odp" {
 			return s.results.Encode(sample{Part: s.part, Backend: b.name, Text: "refused: the lab's device lacks it"})
 		} else if err != nil {
@@ -229,7 +234,7 @@ func (s *session) modes() error {
 		backends = append(backends, b)
 		return nil
 	}
-	err = each([]string{"direct", "locked", "cache", "odp", "bounce"}, func(mode string) error {
+	err := each([]string{"direct", "locked", "cache", "odp", "bounce"}, func(mode string) error {
 		return cmp.Or(add(mode, "window"), add(mode, "region"))
 	})
 	if err := cmp.Or(err, add("implicit-odp", "window"), add("direct", "window", "--assume-no-discard")); err != nil {

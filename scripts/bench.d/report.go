@@ -45,6 +45,7 @@ func report(w io.Writer, all samples) {
 	usage.print(w, "CPU and memory on the native null disk (lower is better)", append([]string{"Work"}, peers...))
 	costs(all.part("cost")).print(w, "Our own cost for a request (a model)", []string{"4 KiB random", "ns", "Ratio", "Instructions", "Ratio", "Zero-copy"})
 	variants(all.part("growth"), "ns").print(w, "Growth: cost for a request on the native null disk", []string{"Guest", "ns", "Ratio", ""})
+	flushCost(all.part("flush")).print(w, "The flush before acknowledging, on SPDK's target over TCP, IOPS", []string{"4 KiB random writes", "Default", trusting, "Ratio"})
 	variants(all.part("modes"), "iops").print(w, "Lab, by mode and protection: 4 KiB reads at depth 32, `--copy avoid`",
 		[]string{"Mode, protection", "IOPS", "Ratio", "Zero-copy"})
 }
@@ -89,6 +90,14 @@ func costs(all samples) (t table) {
 			}
 			t = append(t, append(line, percent(runs.of(name, "zero_copy_percent"))))
 		}
+	}
+	return t
+}
+
+func flushCost(all samples) (t table) {
+	for _, row := range all.rows() {
+		own, other := row.of(ours, "iops"), row.of(trusting, "iops")
+		t = append(t, []string{row[0].Row, own.String(), other.String(), own.over(other)})
 	}
 	return t
 }

@@ -27,12 +27,13 @@ type values map[string]float64
 // session is the measuring on one machine: this one, or the lab.
 type session struct {
 	options
-	ctx     context.Context
-	part    string
-	results *json.Encoder
-	dir     string // for sockets and logs
-	tools   string // where the lab's QEMU programs are
-	started []*backend
+	ctx      context.Context
+	part     string
+	results  *json.Encoder
+	dir      string // for sockets and logs
+	tools    string // where the lab's QEMU programs are
+	started  []*backend
+	exported int // of the lab's null_blk devices
 }
 
 func measure(ctx context.Context, o options, out io.Writer) (err error) {
@@ -42,7 +43,7 @@ func measure(ctx context.Context, o options, out io.Writer) (err error) {
 	}
 	defer os.RemoveAll(s.dir)
 	if o.inLab {
-		_, err = output("modprobe", "null_blk", "nr_devices=3", "gb=1", "irqmode=0")
+		_, err = output("modprobe", "null_blk", "nr_devices=20", "gb=1", "irqmode=0")
 	} else {
 		err = s.describeMachine()
 	}
