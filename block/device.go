@@ -34,6 +34,9 @@ type Info struct {
 	// The most bytes in one request; 0 where the operation is unsupported.
 	// Reads and writes have no limit.
 	MaxDiscard, MaxWriteZeroes uint64
+	// SplitsRanges says that the device takes longer ones too, from a client that
+	// ignores those limits.
+	SplitsRanges bool
 	// DiscardAlignment is the unit in which space is freed; 0 if unknown.
 	DiscardAlignment uint32
 

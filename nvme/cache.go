@@ -29,6 +29,7 @@ func (c *controller) staysCached(req *block.Request) bool {
 // markUnflushed spares the other workers a store, if it can.
 func (c *controller) markUnflushed() {
 	if !c.unflushed.Load() {
+		c.hasCached.Store(true)
 		c.unflushed.Store(true)
 	}
 }
@@ -69,6 +70,7 @@ func (q *queue) cachesReachable() bool {
 func (h *Host) countUnflushed(c *controller) {
 	if c.unflushed.Swap(false) {
 		h.totals.UnflushedLosses++
+		c.path.leftCached = true
 		c.path.log.Warn("lost a controller with writes unflushed; they are gone if the target lost power (--cache writeback)")
 	}
 }

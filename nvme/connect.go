@@ -14,6 +14,7 @@ const adminQueueSize = 32
 // open takes a session from nothing to an identified controller. It calls
 // progress after each step.
 func (s *session) open(progress func(step string)) (err error) {
+	s.auth = s.currentKeys()
 	if s.admin, err = s.dial(QueueSpec{Size: adminQueueSize}); err != nil {
 		return err
 	}
@@ -87,6 +88,8 @@ func (s *session) explainRefusal(result uint64, err error) error {
 	switch {
 	case status.Code() == spec.StatusConnectHost, parameter && inData && field == spec.ConnectHostAt:
 		return fmt.Errorf("the target does not allow host %s into %s; add it to the subsystem's allowed hosts, or choose another with --hostnqn", s.HostNQN, s.Subsystem)
+	case parameter && inData && field == spec.ConnectSubsystemAt && !s.lasting():
+		return errors.New("the target has no discovery service on this port; try TCP port 8009, or name the subsystem's NQN in the URL")
 	case parameter && inData && field == spec.ConnectSubsystemAt:
 		return fmt.Errorf("the target has no subsystem %s on this port; list its NQNs with: vhost-blk-rdma discover nvme+%s://%s", s.Subsystem, s.dialer.Transport(), s.dialer.Address())
 	case parameter && inData && field == spec.ConnectControllerAt:
@@ -150,15 +153,17 @@ func (s *session) identify(structure, nsid uint32) ([]byte, error) {
 	return data, err
 }
 
-// readLog reads in as few commands as it can, since Linux's target ignores the
-// offset in the ANA log.
-func (s *session) readLog(page, specific uint8, offset, length int) ([]byte, error) {
+// logPartBytes is the most that one command can read of a log.
+func (s *session) logPartBytes() int {
 	most := s.admin.Limits().CopyBytes
 	if s.identity.TransferBytes > 0 {
 		most = min(most, s.identity.TransferBytes)
 	}
-	most &^= spec.DiscoveryRecordBytes - 1
-	data := make([]byte, length)
+	return most &^ (spec.DiscoveryRecordBytes - 1)
+}
+
+func (s *session) readLog(page, specific uint8, offset, length int) ([]byte, error) {
+	data, most := make([]byte, length), s.logPartBytes()
 	for at := 0; at < length; at += most {
 		part := data[at:min(at+most, length)]
 		if _, err := s.do(spec.GetLog(page, specific, uint64(offset+at), len(part)), part); err != nil {

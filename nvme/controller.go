@@ -40,6 +40,8 @@ type controller struct {
 
 	// unflushed is set while the target's cache may hold an acknowledged write.
 	unflushed atomic.Bool
+	// hasCached stays set: a flush that another worker has sent may still be under way.
+	hasCached atomic.Bool
 
 	// The rest is guarded by Host.mu.
 	ana           spec.ANAState
@@ -97,14 +99,28 @@ func (s *session) newController(want selector) (*controller, error) {
 }
 
 func (s *session) readANA(group uint32) (spec.ANAState, error) {
-	if s.identity.ANAGroups == 0 {
+	if !s.identity.ANA {
 		return spec.ANAOptimized, nil
 	}
-	data, err := s.readLog(spec.LogANA, spec.ANAGroupsOnly, 0, spec.ANALogBytes(s.identity.ANAGroups))
-	if err != nil {
-		return 0, err
+	// Identify gives only an upper bound, and a target may refuse an offset past the log's
+	// real end. So more is read only while the descriptors go on. The first read covers
+	// all of Linux's log, since its target ignores the offset.
+	const firstBytes, mostBytes = 8 << 10, 8 << 20
+	var log []byte
+	for length := min(firstBytes, s.logPartBytes()); len(log) < mostBytes; length = s.logPartBytes() {
+		if len(log) < length {
+			log = nil
+		}
+		part, err := s.readLog(spec.LogANA, spec.ANAGroupsOnly, len(log), length)
+		if err != nil {
+			return 0, err
+		}
+		log = append(log, part...)
+		if state, err := spec.ParseANA(log, group); !errors.Is(err, spec.ErrShort) {
+			return state, err
+		}
 	}
-	return spec.ParseANA(data, group)
+	return 0, errors.New("the ANA log has no end; report this to the target's maker")
 }
 
 func (s *session) readLimits(c *controller) error {
@@ -194,7 +210,7 @@ func (s *session) addLane(c *controller) error {
 	conn, err := s.connectQueue(c, QueueSpec{ID: c.nextQueueID(), Size: s.QueueSize})
 	if err == nil {
 		conn.Detach()
-		c.lanes = append(c.lanes, newLane(c, conn))
+		c.lanes = append(c.lanes, newLane(c, conn, 0, conn.Limits().Size-1))
 	}
 	return err
 }
@@ -228,7 +244,7 @@ func (c *controller) closeQueues() (err error) {
 // info describes the disk as this controller sees it.
 func (c *controller) info(queues int) block.Info {
 	info := block.Info{
-		Identity: c.ns.identity, Size: c.ns.Size, ReadOnly: c.ns.ReadOnly, MaxQueues: queues,
+		Identity: c.ns.identity, Size: c.ns.Size, ReadOnly: c.ns.ReadOnly, MaxQueues: queues, SplitsRanges: true,
 		BlockSize: c.ns.BlockSize, PhysicalBlockSize: c.ns.PhysicalBlockSize, OptimalIOSize: c.ns.OptimalIOSize,
 	}
 	if c.identity.Discard {

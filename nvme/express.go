@@ -63,8 +63,8 @@ func (q *queue) submitBatch(l *lane) {
 // giveTask takes a command off the express way.
 func (q *queue) giveTask(l *lane, cmd *command) {
 	t := q.newTask(cmd.express)
-	t.lane, t.issued, t.open = l, t.req.Length, 1
-	cmd.task, cmd.express = t, nil
+	t.lane, t.issued, t.open, t.began = l, t.req.Length, 1, cmd.deadline-q.host.IOTimeout
+	cmd.task, cmd.express, cmd.start = t, nil, 0
 	q.expressed--
 }
 

@@ -27,7 +27,7 @@ func (q *queue) joinFlush(t *task) {
 			q.waiting.Push(g.next)
 		}
 	}
-	g.next.members = append(g.next.members, t)
+	g.next.members, g.next.timeouts = append(g.next.members, t), max(g.next.timeouts, t.timeouts)
 }
 
 // endGroup passes a shared flush's result on to the writes that waited for it.

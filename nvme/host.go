@@ -47,6 +47,7 @@ type Host struct {
 	closing     bool
 	noPathSince instant
 	failing     bool
+	fullUntil   instant  // see full
 	totals      Counters // those that no worker keeps
 
 	volume      storedVolume

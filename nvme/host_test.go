@@ -55,38 +55,13 @@ func TestOpenNamesCauseAndCure(t *testing.T) {
 	}
 }
 
-func TestHostNamesAreStableAndAgree(t *testing.T) {
-	const id = "8f6c1e2a-0b7d-4c55-9a31-5d2e7f40c1ab"
-	name := func(o Options) (string, string) {
-		o.Subsystem = testNQN
-		s, err := o.settle()
-		if err != nil {
-			t.Fatal(err)
-		}
-		return s.HostNQN, s.hostID.String()
-	}
-	for _, o := range []Options{{HostID: " " + strings.ToUpper(id)}, {HostNQN: uuidNQN + id + "\r\n"}} {
-		if nqn, got := name(o); nqn != uuidNQN+id || got != id {
-			t.Errorf("%+v gives %s and %s", o, nqn, got)
-		}
-	}
-	// Targets list hosts by these names, so no build may derive others.
-	if _, got := name(Options{HostNQN: testHost}); got != "28c7feb6-12b1-587a-921e-e9c614dd17c8" {
-		t.Errorf("the ID made from an NQN is now %s", got)
-	}
-	first, _ := name(Options{})
-	if again, _ := name(Options{}); again != first {
-		t.Errorf("the default NQN went from %s to %s", first, again)
-	}
-}
-
 func TestInfoAndLimitsFollowTheTarget(t *testing.T) {
 	b := newBed(t, "rdma")
 	b.ns.BlockSize, b.subsystem.WZSL, b.subsystem.DMRSL, b.subsystem.IOQueues = 4096, 2, 8, 3
 	b.options.Queues = 8
 	want := block.Info{
 		Identity: "nvme " + testNQN + " uuid.01000000-0000-0000-0000-000000000000 4096",
-		Size:     1 << 30, BlockSize: 4096, PhysicalBlockSize: 4096, MaxDiscard: 32 << 10, MaxWriteZeroes: 16 << 10, MaxQueues: 3,
+		Size:     1 << 30, BlockSize: 4096, PhysicalBlockSize: 4096, MaxDiscard: 32 << 10, MaxWriteZeroes: 16 << 10, MaxQueues: 3, SplitsRanges: true,
 	}
 	if got := b.open().host.Info(); got != want {
 		t.Errorf("got %+v\nwant %+v", got, want)
@@ -126,39 +101,6 @@ func TestRequestsBeyondTheCreditWaitInOrder(t *testing.T) {
 	}
 }
 
-func TestRetryByStatus(t *testing.T) {
-	const firstDelay = 1 << 11
-	for _, c := range []struct {
-		status         spec.Status
-		times          int // that the target answers so
-		attempts       int
-		fails          bool
-		atLeast, limit time.Duration
-	}{
-		{spec.StatusWriteFault | spec.DoNotRetry, 99, 1, true, 0, time.Second},
-		{spec.StatusInternal, 5, 6, false, 0, time.Second},
-		{spec.StatusInternal, 99, 6, true, 0, time.Second},
-		{spec.StatusNotReady | firstDelay, 2, 3, false, 6 * time.Second, 7 * time.Second},
-		{spec.StatusANAChanging, 20, 21, false, 0, 20 * time.Second},
-		{spec.StatusPathError, 99, 65, true, 30 * time.Second, 2 * time.Minute},
-	} {
-		b := newBed(t, "rdma")
-		b.subsystem.CRDT[0] = 30
-		attempts := 0
-		b.open().links[0].answer = func(queue uint16, _ *spec.SQE) spec.Status {
-			if queue != 0 {
-				if attempts++; attempts <= c.times {
-					return c.status
-				}
-			}
-			return spec.StatusOK
-		}
-		if took, err := b.do(write(0)); attempts != c.attempts || (err != nil) != c.fails || took < c.atLeast || took > c.limit {
-			t.Errorf("%v: %d attempts in %v ended with %v", c.status, attempts, took, err)
-		}
-	}
-}
-
 func TestDurability(t *testing.T) {
 	durable := func(req *block.Request) *block.Request {
 		req.Flags = block.Durable
@@ -169,8 +111,8 @@ func TestDurability(t *testing.T) {
 	if b.quickly(request(block.OpWriteZeroes, 0, 512)); b.ns.Unflushed() != 0 {
 		t.Error("by default, a change stayed in the target's cache")
 	}
-	if b.quickly(request(block.OpFlush, 0, 0)); b.commands["port1"] != 1 {
-		t.Errorf("a flush must reach the standby controller too: %v", b.commands)
+	if b.quickly(request(block.OpFlush, 0, 0)); b.commands["port1"] != 0 {
+		t.Errorf("a flush went to a standby controller that has cached nothing: %v", b.commands)
 	}
 
 	b = newBed(t, "rdma")

@@ -55,23 +55,24 @@ func (q *queue) begin() bool {
 			t.notBefore = q.now + leastRecheck
 			continue
 		case req.Op == block.OpFlush:
-			q.flushEverywhere(t)
+			q.chooseFlushLanes(t)
 		default:
 			if t.lane = q.chooseLane(t); t.lane == nil {
 				return false
 			}
 		}
-		q.current = q.waiting.Pop()
+		q.current, t.began, t.issued = q.waiting.Pop(), q.now, t.progress
 		return true
 	}
 	return false
 }
 
-// flushEverywhere does not trust controllers to share their caches.
-func (q *queue) flushEverywhere(t *task) {
+// chooseFlushLanes does not trust controllers to share their caches. But a standby that
+// has cached nothing is left out, so that it cannot delay the flush.
+func (q *queue) chooseFlushLanes(t *task) {
 	t.flushLanes = t.flushLanes[:0]
-	for _, l := range q.usable {
-		if l.controller.identity.VolatileCache {
+	for i, l := range q.usable {
+		if c := l.controller; c.identity.VolatileCache && (i == 0 || c.hasCached.Load()) {
 			t.flushLanes = append(t.flushLanes, l)
 		}
 	}
@@ -174,6 +175,9 @@ func (q *queue) resolve(t *task, write bool) bool {
 		pieces = t.joined
 	}
 	t.cursor.pieces, t.cursor.skip, t.cursor.left = pieces, 0, int(t.req.Length)
+	if t.issued > 0 {
+		t.cursor = t.cursor.advance(int(t.issued))
+	}
 	return true
 }
 
@@ -238,7 +242,7 @@ func (q *queue) submit(l *lane, cmd *command, t *task) bool {
 		return false
 	}
 	l.free.Pop()
-	cmd.task, cmd.deadline, l.unsent = t, after(q.now, q.host.IOTimeout), true
+	cmd.task, cmd.start, cmd.deadline, l.unsent = t, t.issued, after(q.now, q.timeout(t)), true
 	q.nextDeadline = min(q.nextDeadline, cmd.deadline)
 	t.open++
 	return true

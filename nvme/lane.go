@@ -24,8 +24,9 @@ type lane struct {
 	// has conn to itself, and otherwise leaves it alone until the controller is closed.
 	attached bool
 
-	commands []command
-	ids      commandIDs
+	commands  []command
+	firstSlot int // of commands; not 0 only on a shared queue
+	ids       commandIDs
 	// free is first in, first out, so that an identifier comes round as late as it can.
 	free    fifo.Queue[*command]
 	unsent  bool // Submit has been called since Flush
@@ -45,16 +46,17 @@ type command struct {
 	task     *task          // nil when free, and on the express way
 	express  *block.Request // set on the express way
 	deadline instant
+	start    uint64 // in its task's request
 	reason   CopyReason
 	discard  spec.DiscardRange
 	// cleans marks a flush that took over its controller's unflushed mark.
 	cleans bool
 }
 
-func newLane(c *controller, conn Conn) *lane {
+func newLane(c *controller, conn Conn, firstSlot, slots int) *lane {
 	limits := conn.Limits()
 	l := &lane{
-		controller: c, conn: conn, ids: newCommandIDs(limits), commands: make([]command, limits.Size-1),
+		controller: c, conn: conn, ids: newCommandIDs(limits), commands: make([]command, slots), firstSlot: firstSlot,
 		planner:   planner{Limits: limits, blockBytes: int(c.ns.BlockSize), transferBytes: c.transferBytes},
 		namespace: c.ns.id, blockShift: uint8(bits.TrailingZeros32(c.ns.BlockSize)),
 	}
@@ -65,7 +67,7 @@ func newLane(c *controller, conn Conn) *lane {
 	pieces := make([]Piece, usualPieces*len(l.commands))
 	for i := range l.commands {
 		cmd := &l.commands[i]
-		cmd.id, cmd.Pieces = uint16(i), pieces[i*usualPieces:][:0:usualPieces]
+		cmd.id, cmd.Pieces = uint16(firstSlot+i), pieces[i*usualPieces:][:0:usualPieces]
 		l.free.Push(cmd)
 	}
 	return l
@@ -96,7 +98,7 @@ func (l *lane) reset(cmd *command, opcode uint8) {
 
 // find returns the outstanding command with an identifier, or nil.
 func (l *lane) find(id uint16) *command {
-	if slot := l.ids.slot(id); slot < len(l.commands) {
+	if slot := uint(l.ids.slot(id) - l.firstSlot); slot < uint(len(l.commands)) {
 		if cmd := &l.commands[slot]; cmd.id == id && (cmd.task != nil || cmd.express != nil) {
 			return cmd
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/uuid"
@@ -77,6 +78,9 @@ type Options struct {
 	// The DH-HMAC-CHAP keys, in nvme-cli's format. ControllerSecret makes the
 	// target prove itself too.
 	HostSecret, ControllerSecret string
+	// ReadSecrets, if set, is asked for both again at every connect, so that they can be
+	// rotated. While it fails, the last good ones stay in use.
+	ReadSecrets func() (host, controller string, err error)
 
 	Queues    int // I/O queues on each path, one for each worker; 1 by default
 	QueueSize int // entries in each
@@ -94,6 +98,8 @@ type Options struct {
 	// durable bypass it.
 	Writeback bool
 	FUA       FUA
+	// WaitForSpace holds a write that the target has no space for, instead of failing it.
+	WaitForSpace bool
 	// RoundRobin takes equal paths in turn, instead of the least busy.
 	RoundRobin bool
 
@@ -109,9 +115,9 @@ type Options struct {
 // settings are Options that have been checked and completed.
 type settings struct {
 	Options
-	hostID      uuid.UUID // the machine's
-	fixedHostID bool      // the operator chose it
-	auth        dhchap.Config
+	hostID      uuid.UUID                     // the machine's
+	fixedHostID bool                          // the operator chose it
+	keys        atomic.Pointer[dhchap.Config] // the last good ones
 }
 
 // mayReserve tells whether the options ask for a single writer.
@@ -126,15 +132,16 @@ func (o Options) settle() (*settings, error) {
 	}
 	o.LockDir = cmp.Or(o.LockDir, DefaultLockDir)
 	s := &settings{Options: o, fixedHostID: strings.TrimSpace(o.HostID) != ""}
-	if err := errors.Join(o.checkLimits(), s.parseVolume(), s.nameHost(), s.parseSecrets()); err != nil {
+	if err := errors.Join(o.checkLimits(), s.parseVolume(), s.nameHost(os.DirFS("/")), s.setKeys(o.HostSecret, o.ControllerSecret)); err != nil {
 		return nil, err
 	}
-	s.auth.HostNQN, s.auth.SubsystemNQN = s.HostNQN, s.Subsystem
+	s.HostSecret, s.ControllerSecret = "", ""
 	return s, nil
 }
 
 // Check reports what Open would refuse in the options themselves.
 func (o Options) Check() error {
+	o.Logger = nil
 	_, err := o.settle()
 	return err
 }
@@ -168,64 +175,5 @@ func checkNQN(whose, nqn string) error {
 	if nqn == "" || len(nqn) > spec.MaxNQN || strings.ContainsFunc(nqn, func(r rune) bool { return r < ' ' }) {
 		return fmt.Errorf("the %s NQN %q is no name: use 1 to %d printable bytes, such as nqn.2026-01.com.example:name", whose, nqn, spec.MaxNQN)
 	}
-	return nil
-}
-
-const uuidNQN = "nqn.2014-08.org.nvmexpress:uuid:"
-
-// nameHost makes the NQN and the ID agree as a pair on every start, since
-// targets refuse one ID under two names.
-func (s *settings) nameHost() error {
-	s.HostNQN, s.HostID = strings.TrimSpace(s.HostNQN), strings.TrimSpace(s.HostID)
-	if s.HostNQN == "" && s.HostID == "" {
-		s.HostNQN, s.HostID = firstLine("/etc/nvme/hostnqn"), firstLine("/etc/nvme/hostid")
-	}
-	var err error
-	switch {
-	case s.HostID != "":
-		if s.hostID, err = uuid.Parse(s.HostID); err != nil {
-			return fmt.Errorf("the host ID %q is no UUID: make one with uuidgen", s.HostID)
-		}
-	case s.HostNQN != "":
-		if s.hostID, err = uuid.Parse(strings.TrimPrefix(s.HostNQN, uuidNQN)); err != nil {
-			s.hostID = uuid.NewSHA1(uuid.NameSpaceURL, []byte(s.HostNQN))
-		}
-	default:
-		// The machine's ID is a secret of sorts, so only a hash of it leaves.
-		name, _ := os.Hostname()
-		s.hostID = uuid.NewSHA1(uuid.NameSpaceOID, []byte("vhost-blk-rdma "+cmp.Or(firstLine("/etc/machine-id"), name)))
-	}
-	s.HostNQN = cmp.Or(s.HostNQN, uuidNQN+s.hostID.String())
-	return checkNQN("host", s.HostNQN)
-}
-
-// firstLine is empty for a file that can't be read.
-func firstLine(path string) string {
-	data, _ := os.ReadFile(path)
-	line, _, _ := strings.Cut(strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff")), "\n")
-	return strings.TrimSpace(line)
-}
-
-func (s *settings) parseSecrets() (err error) {
-	parse := func(whose, text string) (*dhchap.Secret, error) {
-		if text == "" {
-			return nil, nil
-		}
-		secret, err := dhchap.ParseSecret(text)
-		if err != nil {
-			return nil, fmt.Errorf("the %s key: %w", whose, err)
-		}
-		return &secret, nil
-	}
-	if s.auth.Host, err = parse("host", s.HostSecret); err != nil {
-		return err
-	}
-	if s.auth.Controller, err = parse("controller", s.ControllerSecret); err != nil {
-		return err
-	}
-	if s.auth.Controller != nil && s.auth.Host == nil {
-		return errors.New("a controller key needs a host key too: add --dhchap-secret-file")
-	}
-	s.HostSecret, s.ControllerSecret = "", ""
 	return nil
 }

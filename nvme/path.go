@@ -38,6 +38,7 @@ type path struct {
 	tried      bool    // the first attempt has ended
 	connects   uint64  // that succeeded
 	probation  instant // until then it ranks last, because I/O hung on it
+	leftCached bool    // its last controller was lost with writes unflushed
 	removed    bool
 	failed     bool // the control loop gave up
 }
@@ -122,7 +123,7 @@ func (p *path) setUp(s *session) (*controller, error) {
 	if err := s.open(func(string) {}); err != nil {
 		return nil, err
 	}
-	want, workers, defined := h.wanted()
+	want, workers := h.wanted()
 	c, err := s.newController(want)
 	if err != nil {
 		return nil, err
@@ -132,10 +133,9 @@ func (p *path) setUp(s *session) (*controller, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !defined && granted > 1 && (c.reserves || c.writeback) {
-		workers = granted - 1 // these need the control queue more than another worker
-	}
-	if granted <= workers {
+	if granted > 1 && (c.reserves || c.writeback) {
+		workers = granted - 1 // these need the control queue more than another worker's
+	} else if granted <= workers {
 		workers, c.reserves, c.writeback = granted, false, false
 	}
 	err = h.checkHostID(c)

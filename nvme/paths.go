@@ -74,17 +74,17 @@ func (h *Host) findPath(transport, address string) *path {
 }
 
 // wanted is the namespace and the number of workers' queues that a new controller needs.
-func (h *Host) wanted() (want selector, queues int, defined bool) {
+func (h *Host) wanted() (want selector, queues int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if want = h.selector(); h.volume.Subsystem == h.Subsystem {
 		want.last = h.volume
 	}
 	if h.ns == nil {
-		return want, h.Queues, false
+		return want, h.Queues
 	}
 	want.nsid = h.ns.id
-	return want, h.info.MaxQueues, true
+	return want, h.info.MaxQueues
 }
 
 // admit makes a connected controller live, if it has our namespace. The first one
@@ -105,7 +105,7 @@ func (h *Host) admit(c *controller) (err error) {
 		if p.connects > 0 {
 			h.totals.Reconnects++
 		}
-		p.controller, p.problem, p.tried = c, nil, true
+		p.controller, p.problem, p.tried, p.leftCached = c, nil, true, false
 		p.connects++
 		h.checkReservation(c)
 		p.log.Info("connected", zap.Uint16("controller", c.number), zap.Uint32("namespace", c.ns.id),
@@ -131,9 +131,11 @@ func (h *Host) vet(c *controller) error {
 	if err := c.ns.mustBe(*h.ns); err != nil {
 		return err
 	}
-	if len(c.lanes) < h.info.MaxQueues {
-		return fmt.Errorf("the target grants %d I/O queues here, and %d are in use; raise its limit, or restart with --workers %[1]d", len(c.lanes), h.info.MaxQueues)
+	if err := c.shareQueues(h.info.MaxQueues); err != nil {
+		return err
 	}
+	// Its cache may be that of a lost controller, or of a process that crashed.
+	c.hasCached.Store(c.writeback && (c.path.leftCached || c.path.connects == 0 && h.inherited))
 	h.volume.NamespaceID, h.fenceTime, c.path.joining = c.ns.id, max(h.fenceTime, c.fenceTime), c
 	if watches, _ := h.watched(); len(watches) > 0 {
 		h.noteSighting(watches, c.ref(), freed) // or its number would not have been given again

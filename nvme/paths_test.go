@@ -186,3 +186,43 @@ func TestCancelSparesAHealthyController(t *testing.T) {
 		}
 	}
 }
+
+func TestAControllerWithFewerQueuesServesEveryWorker(t *testing.T) {
+	for _, granted := range []uint16{1, 2, 3} {
+		b := newBed(t, "tcp")
+		b.options.Queues = 4
+		b.open().subsystem.IOQueues = granted
+		b.links[0].cut()
+		b.wait(time.Second)
+		workers := []*bed{b}
+		for range 3 {
+			w := *b
+			w.waiter, _ = b.process.NewSleeper()
+			w.queue, _ = b.host.OpenQueue(w.waiter)
+			workers = append(workers, &w)
+		}
+		var reqs []*block.Request
+		for i, w := range workers {
+			reqs = append(reqs, filled(uint64(i)*4096, byte('a'+i)))
+			w.submit(reqs[i])
+		}
+		for i, w := range workers {
+			if !w.work(time.Second, reqs[i]) || reqs[i].Err != nil || b.ns.Read(uint64(i)*4096, 512)[0] != byte('a'+i) {
+				t.Errorf("with %d queues, worker %d: %v; %+v", granted, i, reqs[i].Err, b.host.Status())
+			}
+		}
+	}
+}
+
+func TestTheANALogIsReadOnlyAsFarAsItGoes(t *testing.T) {
+	for _, groupsBefore := range []int{0, 300, 4095} {
+		for _, p := range []faketarget.Personality{faketarget.SPDK, faketarget.OldSPDK} {
+			b := newBed(t, "tcp")
+			b.subsystem.Personality, b.subsystem.MDTS, b.subsystem.OtherANAGroups = p, 5, groupsBefore
+			b.links[0].port.SetState(faketarget.NonOptimized)
+			if got := b.open().host.Status().Paths[0].ANA; got != "non-optimized" {
+				t.Errorf("%s, after %d groups: %s", p.Firmware, groupsBefore, got)
+			}
+		}
+	}
+}

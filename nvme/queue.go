@@ -320,7 +320,7 @@ func (q *queue) expire() {
 			case cmd.task.canceled:
 				q.host.lose(l.controller, errUnanswered)
 			default:
-				q.host.lose(l.controller, commandTimeout(q.host.IOTimeout))
+				q.host.lose(l.controller, commandTimeout(q.timeout(cmd.task)))
 			}
 		}
 	}

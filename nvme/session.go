@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/dhchap"
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
@@ -23,6 +24,9 @@ const (
 // dialTimeout backs up the transports' own limits. It is long because the first
 // dial on an RDMA device runs its self-test.
 const dialTimeout = 30 * time.Second
+
+// adminTimeout is as long as Linux's.
+const adminTimeout = time.Minute
 
 // call is one command of a control loop.
 type call struct {
@@ -46,6 +50,7 @@ type session struct {
 	// interrupted is asked after each sleep. An error ends the wait.
 	interrupted func() error
 
+	auth         dhchap.Config
 	admin        Conn
 	controllerID uint16
 	caps         spec.Capabilities
@@ -106,12 +111,42 @@ func (c *call) finish() (uint64, error) {
 	return cqe.Result(), nil
 }
 
-// do runs a command on the admin queue.
-func (s *session) do(e spec.SQE, data []byte) (uint64, error) { return s.doOn(s.admin, e, data) }
+// do runs a command on the admin queue, and repeats it while the target's refusal is a
+// temporary one. Old targets leave out Do Not Retry on lasting errors too.
+func (s *session) do(e spec.SQE, data []byte) (uint64, error) {
+	start := s.sys.Now()
+	for delay := leastRecheck; ; delay = min(2*delay, mostRetryDelay) {
+		result, err := s.doOn(s.admin, e, data)
+		var status spec.Status
+		if !errors.As(err, &status) {
+			return result, err
+		}
+		var limit time.Duration
+		if status.Temporary() {
+			limit = adminTimeout
+		} else if status == spec.StatusInternal {
+			limit = mostRetryDelay
+		}
+		if i := status.RetryDelay(); i > 0 {
+			delay = max(delay, s.identity.RetryDelays[i-1])
+		}
+		if s.sys.Now()+delay > start+limit {
+			return result, err
+		}
+		if err := s.pause(delay); err != nil {
+			return 0, err
+		}
+	}
+}
 
-// doOn runs a command on a queue that is attached to the session's sleeper.
+// doOn runs a command on a queue that is attached to the session's sleeper. Only where
+// keep-alives would show a dead target is a slow one given its full time.
 func (s *session) doOn(conn Conn, e spec.SQE, data []byte) (uint64, error) {
-	return s.doWithin(max(2*s.KeepAlive, 10*time.Second), conn, e, data)
+	limit := 10 * time.Second
+	if s.keepAliveEvery != 0 && s.lasting() {
+		limit = adminTimeout
+	}
+	return s.doWithin(max(2*s.KeepAlive, limit), conn, e, data)
 }
 
 func (s *session) doWithin(limit time.Duration, conn Conn, e spec.SQE, data []byte) (uint64, error) {

@@ -27,6 +27,11 @@ type link struct {
 	silent       bool // packets vanish
 	hanging      bool // I/O commands wait in the target; the admin queue works
 	refusesWhole func() bool
+	// fewerQueues, if set, says whether a process's next controller gets only two I/O queues.
+	fewerQueues func(*process) bool
+	// delay, if set, is added to the time of an I/O command, and adminDelay to that of Identify.
+	delay      func(e *spec.SQE) time.Duration
+	adminDelay time.Duration
 	// answer, if set, may give a status in place of executing a command.
 	answer func(queue uint16, e *spec.SQE) spec.Status
 	// ghostTime, if set, is how long a command may outlive its connection, in place of
@@ -253,6 +258,11 @@ func (c *simConn) Flush() {
 			continue
 		}
 		delay := c.upTo(2 * time.Millisecond)
+		if c.queue.ID() != 0 && c.delay != nil {
+			delay += c.delay(&a.entry)
+		} else if c.queue.ID() == 0 && a.entry.Opcode() == spec.AdminIdentify {
+			delay += c.adminDelay
+		}
 		if c.hanging && c.queue.ID() != 0 {
 			delay = time.Duration(c.Int64N(int64(time.Minute)))
 		}
@@ -282,6 +292,9 @@ func (c *simConn) execute(a *arrival) {
 		}
 	}
 	cqe, completed := c.queue.Execute(&a.entry, a.data)
+	if c.queue.ID() == 0 && op == spec.AdminSetFeatures && a.entry[40] == spec.FeatureQueues && c.fewerQueues != nil && c.fewerQueues(c.process) {
+		cqe = spec.NewCQE(a.entry.ID(), cqe.Status(), 0x10001)
+	}
 	if isIO && c.control && op != spec.IOReservationReport {
 		c.trace("control", c.name, op, a.entry[40], a.data[:min(len(a.data), 16)], completed, cqe.Status(), "ghost", c.closed)
 	} else if isIO && !c.control {
@@ -316,7 +329,9 @@ func (c *simConn) respond(cqe spec.CQE) {
 }
 
 func (c *simConn) Poll(done []Completion) (int, error) {
-	c.process.preempt()
+	if _, locked := c.waiter.(sharedWaiter); !locked {
+		c.process.preempt()
+	}
 	c.inUse("Poll")
 	n := copy(done, c.inbox)
 	for _, over := range c.inbox[:n] {

@@ -93,9 +93,9 @@ func (s *scenario) linkFault(l *link) {
 			l.deliverEvents()
 		})
 	case 5:
-		status := []spec.Status{spec.StatusInternal, spec.StatusPathError, spec.StatusInvalidNamespace | spec.DoNotRetry}[s.IntN(3)]
+		status := []spec.Status{spec.StatusNotReady, spec.StatusAuthRequired, spec.StatusPathError, spec.StatusInvalidNamespace | spec.DoNotRetry}[s.IntN(4)]
 		l.answer = func(queue uint16, e *spec.SQE) spec.Status {
-			if queue == 0 || s.refusals == maxRetries || s.faults == 0 || s.oneIn(2) {
+			if queue == 0 || s.refusals == 5 || s.faults == 0 || s.oneIn(2) {
 				return spec.StatusOK
 			}
 			s.refusals++

@@ -130,6 +130,7 @@ func (s *scenario) newMachine(name string) *machine {
 		if s.kind.Drain == faketarget.DrainWaits {
 			l.ghostTime = 2 * time.Minute
 		}
+		l.fewerQueues = func(p *process) bool { return p.vm != nil && s.options.QueueSize > 2 && s.oneIn(3) }
 		l.changed = func(by *vm) {
 			if decoy := s.subsystem.Namespace(3 - s.model.ns.ID); decoy != nil && slices.Max(decoy.Read(0, int(decoy.Size))) != 0 {
 				s.fail("%s wrote to another volume", by.name)

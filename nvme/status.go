@@ -13,7 +13,7 @@ const (
 	StateConnecting = "connecting" // no path has been up yet
 	StateLive       = "live"
 	StateDegraded   = "degraded" // I/O flows, but a path is down
-	StateWaiting    = "waiting"  // requests wait for a path
+	StateWaiting    = "waiting"  // requests wait for a path, or for space
 	StateFailed     = "failed"   // requests fail for want of one
 )
 
@@ -74,10 +74,12 @@ type Status struct {
 	Writer      WriterStatus `json:"writer"`
 	// Durability is how a write gets past the target's cache, and LateWrites what ends
 	// a fence. Both are empty while no path is connected.
-	Durability string        `json:"durability"`
-	LateWrites string        `json:"late_writes"`
-	Paths      []PathStatus  `json:"paths"`
-	Fences     []FenceStatus `json:"fences"`
+	Durability string `json:"durability"`
+	LateWrites string `json:"late_writes"`
+	// Full is set while writes wait for space on the target. See [Options.WaitForSpace].
+	Full   bool          `json:"full"`
+	Paths  []PathStatus  `json:"paths"`
+	Fences []FenceStatus `json:"fences"`
 	Counters
 }
 
@@ -139,7 +141,7 @@ func (h *Host) Status() Status {
 	s := Status{
 		Subsystem: h.Subsystem, HostNQN: h.HostNQN, NamespaceID: h.NamespaceID,
 		State: StateLive, Fences: []FenceStatus{}, Counters: h.counters(),
-		Volume: h.Volume, HostID: h.initiator.hostID.String(), Writer: h.writerStatus(),
+		Volume: h.Volume, HostID: h.initiator.hostID.String(), Writer: h.writerStatus(), Full: h.full(),
 	}
 	for _, p := range h.paths {
 		if !p.removed {
@@ -163,7 +165,7 @@ func (h *Host) Status() Status {
 		s.State = StateConnecting
 	case len(v.usable) == 0 && now >= v.failAt:
 		s.State = StateFailed
-	case len(v.usable) == 0:
+	case len(v.usable) == 0 || h.full():
 		s.State = StateWaiting
 	case slices.ContainsFunc(s.Paths, func(p PathStatus) bool { return p.State != StateLive || p.Error != "" }):
 		s.State = StateDegraded

@@ -1,6 +1,7 @@
 package nvme
 
 import (
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -74,7 +75,10 @@ func (s *realSystem) Now() instant { return s.uptime + time.Since(s.started) }
 
 func (*realSystem) Go(f func()) { go f() }
 
-func (*realSystem) Boot() string { return firstLine("/proc/sys/kernel/random/boot_id") }
+func (*realSystem) Boot() string {
+	id, _ := readName(os.DirFS("/"), "proc/sys/kernel/random/boot_id")
+	return id
+}
 
 func (*realSystem) NewSleeper() (sleeper, error) {
 	p, err := poller.New()

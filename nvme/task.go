@@ -2,19 +2,9 @@ package nvme
 
 import (
 	"errors"
-	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
-)
-
-const (
-	// maxRetries is for errors that the target marks as worth a retry.
-	maxRetries = 5
-	// maxPathRetries is for errors that blame the path. It matters only where a
-	// controller keeps reporting a good state and refusing I/O, since a request
-	// waits while no path claims to work. It comes to about a minute.
-	maxPathRetries = 64
 )
 
 var (
@@ -22,7 +12,7 @@ var (
 	errPastEnd = errors.New("past the end of the namespace, which has shrunk")
 )
 
-// task is an open request. Any failure repeats it whole, in a new attempt.
+// task is an open request. A failure leads to a new attempt.
 type task struct {
 	errand
 	// Buffers that outlive the request.
@@ -40,16 +30,14 @@ type errand struct {
 	stalled  bool // counted as a stall
 	fenced   bool // counted as held by a fence
 
-	retries, pathRetries int
-	avoid                *path   // where the last attempt failed
-	notBefore            instant // of the next attempt
-
+	retryState
 	attempt
 }
 
 // attempt is one try at a request.
 type attempt struct {
-	lane     *lane  // of all commands but flushes
+	lane     *lane // of all commands but flushes
+	began    instant
 	holding  bool   // task.resolved has to be released
 	cursor   cursor // of a read or write
 	issued   uint64 // bytes that have a command
@@ -59,6 +47,9 @@ type attempt struct {
 	open     int  // commands outstanding
 	failure  error
 	failedOn *controller
+	// firstFailed is the lowest start of a command that failed, if any did.
+	firstFailed uint64
+	anyFailed   bool
 }
 
 func (q *queue) newTask(req *block.Request) *task {
@@ -111,6 +102,9 @@ func (q *queue) hold(t *task) bool {
 	due := max(fenced, t.notBefore)
 	if due <= q.now {
 		return false
+	}
+	if fenced > q.now {
+		t.progress = 0 // the fenced write may land on it
 	}
 	if fenced > q.now && !t.fenced {
 		t.fenced = true
@@ -193,6 +187,9 @@ func (q *queue) complete(l *lane, cmd *command, err error) {
 	if err != nil && t.failure == nil {
 		t.failure, t.failedOn = err, c
 	}
+	if err != nil && (!t.anyFailed || cmd.start < t.firstFailed) {
+		t.firstFailed, t.anyFailed = cmd.start, true
+	}
 	switch {
 	case q.current == t && err != nil:
 		q.abort(t, err)
@@ -236,53 +233,4 @@ func (q *queue) settle(t *task) {
 	default:
 		q.retry(t)
 	}
-}
-
-func (q *queue) retry(t *task) {
-	var delay time.Duration
-	if status, answered := t.failure.(spec.Status); answered { //nolint:errorlint // reap stores it bare
-		var again bool
-		if delay, again = q.judge(t, status); !again {
-			q.finish(t, status)
-			return
-		}
-	} else if t.failure != nil && !errors.Is(t.failure, errLost) {
-		q.finish(t, t.failure)
-		return
-	}
-	if t.failedOn != nil {
-		t.avoid = t.failedOn.path
-	}
-	t.attempt, t.notBefore = attempt{}, q.now+delay
-	q.tally.retries.Add(1)
-	q.waiting.Push(t)
-}
-
-// judge tells whether a status is worth another attempt, and after how long.
-func (q *queue) judge(t *task, status spec.Status) (delay time.Duration, again bool) {
-	c := t.failedOn
-	backoff := func(failures int) time.Duration { return min(5*time.Millisecond<<min(failures, 8), time.Second) }
-	switch {
-	case status.Code() == spec.StatusInvalidNamespace, status.PathRelated() && !status.Final(),
-		status.Code() == spec.StatusReserved && q.view.reserved:
-		// The control loops find out whether the namespace is gone for good, or taken.
-		q.host.doubt(c)
-		if t.pathRetries++; t.pathRetries > 1 {
-			delay = backoff(t.pathRetries)
-		}
-		return delay, t.pathRetries <= maxPathRetries
-	case status.Code() == spec.StatusSequenceError:
-		// A controller that the target has disabled answers everything so.
-		q.host.lose(c, status)
-	case status.Final():
-		return 0, false
-	case status.Code() == spec.StatusInternal && q.view.reserved:
-		// Linux's target answers so while it drains a host that is being preempted.
-		q.host.doubt(c)
-	}
-	t.retries++
-	if i := status.RetryDelay(); i > 0 {
-		return c.identity.RetryDelays[i-1], t.retries <= maxRetries
-	}
-	return backoff(t.retries), t.retries <= maxRetries
 }

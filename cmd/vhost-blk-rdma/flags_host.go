@@ -41,10 +41,7 @@ func (f *hostFlags) register(fs *pflag.FlagSet) {
 // options leaves the subsystem for the caller to name.
 func (f *hostFlags) options(log *zap.Logger) (o nvme.Options, err error) {
 	o = nvme.Options{Subsystem: nvmespec.DiscoveryNQN, HostNQN: f.nqn, HostID: f.id, KeepAlive: f.keepAlive, Logger: log}
-	if o.HostSecret, err = readSecret("--dhchap-secret-file", f.secretFile); err != nil {
-		return o, err
-	}
-	if o.ControllerSecret, err = readSecret("--dhchap-ctrl-secret-file", f.targetSecretFile); err != nil {
+	if o.HostSecret, o.ControllerSecret, err = f.readSecrets(); err != nil {
 		return o, err
 	}
 	if err := o.Check(); err != nil {
@@ -66,6 +63,23 @@ func (f *hostFlags) transports(rdma *rdmaFlags, log *zap.Logger) (target.Transpo
 	tcp := f.tcp
 	tcp.CopyAlways, tcp.AvoidCopies, tcp.SourceAddress = rdma.copy == "always", rdma.copy == "avoid", rdma.source
 	return target.Transports{RDMA: client, TCP: tcp}, client, nil
+}
+
+func (f *hostFlags) readSecrets() (host, controller string, err error) {
+	if host, err = readSecret("--dhchap-secret-file", f.secretFile); err == nil {
+		controller, err = readSecret("--dhchap-ctrl-secret-file", f.targetSecretFile)
+	}
+	return host, controller, err
+}
+
+// readSecretsAgain is nil where a key comes from a pipe, which can be read only once.
+func (f *hostFlags) readSecretsAgain() func() (host, controller string, err error) {
+	for _, path := range []string{f.secretFile, f.targetSecretFile} {
+		if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+			return nil
+		}
+	}
+	return f.readSecrets
 }
 
 func readSecret(flag, path string) (string, error) {

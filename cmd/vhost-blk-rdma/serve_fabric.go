@@ -26,6 +26,7 @@ type fabricFlags struct {
 	discover bool
 	cache    string
 	policy   string
+	onFull   string
 	stateDir string
 }
 
@@ -41,6 +42,7 @@ func (f *fabricFlags) register(fs *pflag.FlagSet) {
 	manual.Group(fs, "Faults and multipath", func(fs *pflag.FlagSet) {
 		choiceVar(fs, &f.policy, "iopolicy", "`POLICY` among equal paths: queue-depth or round-robin", "queue-depth", "round-robin")
 		choiceVar(fs, &f.cache, "cache", "`MODE` for the target's cache: writethrough or writeback", "writethrough", "writeback")
+		choiceVar(fs, &f.onFull, "on-enospc", "`ACTION` when the target has no space for a write: fail or wait", "fail", "wait")
 		fs.Var(positiveTime{&o.IOTimeout}, "io-timeout", "`TIME` for one command, before its path is reset")
 		fs.Var(positiveTime{&o.ReconnectDelay}, "reconnect-delay", "longest `TIME` between attempts to connect")
 		fs.Var(patience{&o.LossTimeout}, "ctrl-loss-tmo", "give up on a path that is down for this `TIME`")
@@ -72,8 +74,8 @@ func (f *fabricFlags) prepare(urls []target.URL, workers int, readOnly bool, log
 	}
 	o := f.options
 	o.HostNQN, o.HostID, o.KeepAlive, o.Logger = identity.HostNQN, identity.HostID, identity.KeepAlive, log
-	o.HostSecret, o.ControllerSecret = identity.HostSecret, identity.ControllerSecret
-	o.ReadOnly = readOnly
+	o.HostSecret, o.ControllerSecret, o.ReadSecrets = identity.HostSecret, identity.ControllerSecret, f.host.readSecretsAgain()
+	o.ReadOnly, o.WaitForSpace = readOnly, f.onFull == "wait"
 	f.volume.apply(&o)
 	o.Queues, o.Writeback, o.RoundRobin = workers, f.cache == "writeback", f.policy == "round-robin"
 	if err = target.OneDisk(urls, &o); err == nil {

@@ -55,7 +55,7 @@ func (d *fabric) describe(status *control.Status) {
 	host := d.host.Status()
 	status.State, status.HostNQN, status.HostID = host.State, host.HostNQN, host.HostID
 	status.Volume, status.Durability, status.LateWrites = string(host.Volume), host.Durability, host.LateWrites
-	status.Writer = control.Writer(host.Writer)
+	status.Writer, status.Full = control.Writer(host.Writer), host.Full
 	status.BytesZeroCopy, status.BytesCopied, status.CopiedByReason = host.BytesZeroCopy, host.BytesCopied, host.CopiedByReason
 	status.Commands, status.Stalls, status.StallSeconds = host.Commands, host.Stalls, host.StallSeconds
 	status.Retries, status.Timeouts, status.Reconnects = host.Retries, host.Timeouts, host.Reconnects

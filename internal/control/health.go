@@ -27,11 +27,14 @@ func (s *Status) problems() (found []string) {
 	if s.Writer.Problem != "" {
 		found = append(found, s.Writer.Problem)
 	}
+	if s.Full {
+		found = append(found, "the target has no space left; writes wait until its pool is grown, or space is freed")
+	}
 	switch s.State {
 	case StateConnecting:
 		found = append(found, "the target has not been reached yet; requests wait")
 	case StateWaiting:
-		if s.Writer.Problem == "" || s.LivePaths() == 0 {
+		if s.Writer.Problem == "" && !s.Full || s.LivePaths() == 0 {
 			found = append(found, "no path is usable; requests wait for one")
 		}
 	case StateFailed:

@@ -35,6 +35,7 @@ type Status struct {
 	Name     string   `json:"name" doc:"The socket's file name, without .sock"`
 	Socket   string   `json:"socket" doc:"Path of the vhost-user socket"`
 	State    string   `json:"state" doc:"Of the storage: live, degraded, connecting, waiting or failed. Without an answer: stopped or unknown"`
+	Full     bool     `json:"full" doc:"Whether writes wait for space on the target (--on-enospc wait)"`
 	Healthy  bool     `json:"healthy" doc:"Whether there is no problem"`
 	Problems []string `json:"problems" doc:"What is wrong, in words"`
 

@@ -85,8 +85,12 @@ func (q *Queue) logPage(e *spec.SQE, data []byte) spec.Status {
 	case id == spec.LogDiscovery:
 		page = s.discoveryLog(c)
 	case id == spec.LogANA && s.ANA:
-		// Linux ignores the offset.
-		page, offset, read = q.port.anaLog(e[41]&1 != 0), 0, anaNotice
+		page, read = q.port.anaLog(e[41]&1 != 0), anaNotice
+		if s.Model == Linux.Model {
+			offset = 0
+		} else if offset >= uint64(len(page)) {
+			return badField
+		}
 	case id == spec.LogChangedNamespaces && len(data) == 4096:
 		for _, nsid := range c.changed {
 			page = le.AppendUint32(page, nsid)
@@ -107,18 +111,23 @@ const anaGroup = 1
 
 func (p *Port) anaLog(groupsOnly bool) []byte {
 	s := p.subsystem
-	page := make([]byte, 16+32)
+	page := make([]byte, 16)
 	le.PutUint64(page[0:], s.anaChanges)
-	le.PutUint16(page[8:], 1)
-	le.PutUint32(page[16:], anaGroup)
-	le.PutUint64(page[24:], s.anaChanges)
-	page[32] = byte(p.state)
-	if !groupsOnly {
-		le.PutUint32(page[20:], uint32(len(s.namespaces)))
-		for _, ns := range s.namespaces {
+	le.PutUint16(page[8:], uint16(s.OtherANAGroups+1))
+	add := func(id uint32, state ANAState, namespaces ...*Namespace) {
+		if groupsOnly && s.Firmware != OldSPDK.Firmware { // which always lists them
+			namespaces = nil
+		}
+		page = le.AppendUint64(le.AppendUint32(le.AppendUint32(page, id), uint32(len(namespaces))), s.anaChanges)
+		page = le.AppendUint64(le.AppendUint64(page, uint64(state)), 0)
+		for _, ns := range namespaces {
 			page = le.AppendUint32(page, ns.ID)
 		}
 	}
+	for i := range uint32(s.OtherANAGroups) {
+		add(anaGroup+1+i, Optimized, &Namespace{ID: maxNamespaces + i})
+	}
+	add(anaGroup, p.state, s.namespaces...)
 	return page
 }
 

@@ -72,8 +72,8 @@ func (q *Queue) describeController(d []byte) {
 	}
 	if s.ANA {
 		d[342], d[343] = 10, 0x1f // seconds that a change may take; all states
-		le.PutUint32(d[344:], 128)
-		le.PutUint32(d[348:], 128)
+		le.PutUint32(d[344:], 4096)
+		le.PutUint32(d[348:], 4096) // a bound, as SPDK's is
 	}
 	le.PutUint32(d[516:], maxNamespaces)
 	le.PutUint16(d[520:], s.ONCS|1<<5) // each namespace says whether it has reservations

@@ -95,6 +95,8 @@ type Subsystem struct {
 	Limits
 	Personality
 	AllowedHosts []string // nil admits every host
+	// OtherANAGroups come first in the ANA log. They have one namespace each, which is not served.
+	OtherANAGroups int
 	// ReusesIDs gives each controller the lowest ID that is free, as Linux does.
 	ReusesIDs bool
 

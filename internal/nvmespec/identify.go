@@ -12,7 +12,8 @@ import (
 // MaxBlockSize is the largest logical block that we serve.
 const MaxBlockSize = 64 << 10
 
-var errShort = errors.New("the target's data is cut short")
+// ErrShort is the result of parsing data that ends too soon.
+var ErrShort = errors.New("the target's data is cut short")
 
 // Controller is what we use of Identify Controller.
 type Controller struct {
@@ -36,14 +37,14 @@ type Controller struct {
 	QuiesceTime       time.Duration // CQT
 	RetryDelays       [3]time.Duration
 
-	ANAGroups     int // 0 without asymmetric access
+	ANA           bool // it reports asymmetric access
 	ANAChangeTime time.Duration
 }
 
 // ParseController decodes Identify Controller.
 func ParseController(d []byte, caps Capabilities) (Controller, error) {
 	if len(d) < IdentifyBytes {
-		return Controller{}, errShort
+		return Controller{}, ErrShort
 	}
 	oncs := le.Uint16(d[520:])
 	c := Controller{
@@ -69,13 +70,8 @@ func ParseController(d []byte, caps Capabilities) (Controller, error) {
 	if le.Uint32(d[536:])&addressIsOffset != 0 && le.Uint16(d[1800:]) == 0 {
 		c.CapsuleBytes = int(min(max(int64(le.Uint32(d[1792:]))*16-64, 0), mostCapsuleBytes))
 	}
-	if d[76]&(1<<3) != 0 {
-		const mostGroups = 1 << 15
-		groups := le.Uint32(d[348:])
-		if groups == 0 || groups > mostGroups {
-			return Controller{}, fmt.Errorf("the target claims %d ANA groups", groups)
-		}
-		c.ANAGroups, c.ANAChangeTime = int(groups), time.Duration(d[342])*time.Second
+	if c.ANA = d[76]&(1<<3) != 0; c.ANA {
+		c.ANAChangeTime = time.Duration(d[342]) * time.Second
 	}
 	return c, nil
 }
@@ -99,7 +95,7 @@ type CommandLimits struct {
 // ParseCommandLimits decodes IdentifyControllerNVM.
 func ParseCommandLimits(d []byte, caps Capabilities) (CommandLimits, error) {
 	if len(d) < IdentifyBytes {
-		return CommandLimits{}, errShort
+		return CommandLimits{}, ErrShort
 	}
 	l := CommandLimits{WriteZeroesBytes: pages(d[1], caps), DiscardBlocks: le.Uint32(d[4:])}
 	if total := le.Uint64(d[8:]); total != 0 && total <= math.MaxUint32 && (l.DiscardBlocks == 0 || uint32(total) < l.DiscardBlocks) {
@@ -133,7 +129,7 @@ var ErrInactive = errors.New("the namespace is not active")
 // ParseNamespace decodes Identify Namespace.
 func ParseNamespace(d []byte) (Namespace, error) {
 	if len(d) < IdentifyBytes {
-		return Namespace{}, errShort
+		return Namespace{}, ErrShort
 	}
 	blocks := le.Uint64(d)
 	if blocks == 0 {
@@ -188,7 +184,7 @@ func (ns *Namespace) ParseDescriptors(d []byte) error {
 	for len(d) >= 4 && d[1] != 0 {
 		kind, length := d[0], int(d[1])
 		if 4+length > len(d) {
-			return errShort
+			return ErrShort
 		}
 		var commandSet [1]byte
 		field := map[uint8][]byte{1: ns.EUI64[:], 2: ns.NGUID[:], 3: ns.UUID[:], 4: commandSet[:]}[kind]

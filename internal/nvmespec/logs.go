@@ -29,20 +29,17 @@ const ANAGroupsOnly = 1
 
 const anaHeaderBytes, anaGroupBytes = 16, 32
 
-// ANALogBytes is the size of such a log.
-func ANALogBytes(groups int) int { return anaHeaderBytes + groups*anaGroupBytes }
-
 // ParseANA finds a group's state in the ANA log. A group that is not listed is
 // inaccessible.
 func ParseANA(d []byte, group uint32) (ANAState, error) {
 	if len(d) < anaHeaderBytes {
-		return 0, errShort
+		return 0, ErrShort
 	}
 	groups := le.Uint16(d[8:])
 	d = d[anaHeaderBytes:]
 	for range groups {
 		if len(d) < anaGroupBytes {
-			return 0, errShort
+			return 0, ErrShort
 		}
 		if le.Uint32(d) == group {
 			state := ANAState(d[16] & 0xf)
@@ -80,7 +77,7 @@ type DiscoveryEntry struct {
 // ParseDiscoveryHeader returns the log's generation and its number of entries.
 func ParseDiscoveryHeader(d []byte) (generation uint64, entries int, err error) {
 	if len(d) < DiscoveryRecordBytes {
-		return 0, 0, errShort
+		return 0, 0, ErrShort
 	}
 	if format := le.Uint16(d[16:]); format != 0 {
 		return 0, 0, fmt.Errorf("the discovery log has the unknown format %d", format)

@@ -36,7 +36,7 @@ func TestParseController(t *testing.T) {
 		Serial: "abc", Model: "Li?nux", Subsystem: "nqn.x", TransferBytes: 1 << 20, Commands: 128, CapsuleBytes: 4096, Descriptors: 16,
 		Events: EventNamespace | EventANA, VolatileCache: true, Discard: true, WriteZeroes: true, TrafficKeepsAlive: true,
 		QuiesceTime: 500 * time.Millisecond, RetryDelays: [3]time.Duration{300 * time.Millisecond, 25600 * time.Millisecond},
-		ANAGroups: 128, ANAChangeTime: 10 * time.Second,
+		ANA: true, ANAChangeTime: 10 * time.Second,
 	}
 	if got, err := ParseController(controllerPage, 0); got != want {
 		t.Errorf("%v\ngot  %+v\nwant %+v", err, got, want)
@@ -84,7 +84,7 @@ func FuzzIdentify(f *testing.F) {
 		for _, d := range [][]byte{short, page(IdentifyBytes, map[int]string{0: string(short)})} {
 			if c, err := ParseController(d, Capabilities(caps)); err == nil {
 				wantPrintable(t, c.Serial, c.Model, c.Subsystem)
-				if c.TransferBytes < 0 || c.CapsuleBytes < 0 || c.CapsuleBytes > 1<<20 || ANALogBytes(c.ANAGroups) > 2<<20 {
+				if c.TransferBytes < 0 || c.CapsuleBytes < 0 || c.CapsuleBytes > 1<<20 {
 					t.Fatalf("absurd limits: %+v", c)
 				}
 			}

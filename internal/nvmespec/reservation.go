@@ -95,7 +95,7 @@ type Registrant struct {
 // once for each of its controllers; the result lists it once.
 func ParseReservations(d []byte) (Reservations, error) {
 	if len(d) < reportEntryBytes {
-		return Reservations{}, errShort
+		return Reservations{}, ErrShort
 	}
 	r := Reservations{Generation: le.Uint32(d), Type: ReservationType(d[4]), Persistent: d[9]&1 != 0}
 	count, room := int(le.Uint16(d[5:])), len(d)/reportEntryBytes-1

@@ -14,16 +14,22 @@ const (
 	StatusInvalidOpcode    Status = 0x001
 	StatusInvalidField     Status = 0x002
 	StatusTransferError    Status = 0x004
+	StatusPowerLoss        Status = 0x005
 	StatusInternal         Status = 0x006
+	StatusQueueDeleted     Status = 0x008
 	StatusInvalidNamespace Status = 0x00b
 	StatusSequenceError    Status = 0x00c
 	StatusSGLLength        Status = 0x00f
+	StatusSanitizing       Status = 0x01d
 	StatusWriteProtected   Status = 0x020
 	StatusInterrupted      Status = 0x021
+	StatusTransient        Status = 0x022
+	StatusMediaNotReady    Status = 0x024
 	StatusOutOfRange       Status = 0x080
 	StatusCapacityExceeded Status = 0x081
 	StatusNotReady         Status = 0x082
 	StatusReserved         Status = 0x083
+	StatusFormatting       Status = 0x084
 	StatusConnectFormat    Status = 0x180
 	StatusConnectBusy      Status = 0x181
 	StatusConnectParameter Status = 0x182
@@ -46,6 +52,12 @@ var statusNames = map[Status]string{
 	StatusInvalidOpcode:    "invalid opcode",
 	StatusInvalidField:     "invalid field in command",
 	StatusTransferError:    "data transfer error",
+	StatusPowerLoss:        "aborted for a power loss",
+	StatusQueueDeleted:     "aborted, because its queue was deleted",
+	StatusSanitizing:       "sanitize in progress",
+	StatusTransient:        "transient transport error",
+	StatusMediaNotReady:    "media not ready",
+	StatusFormatting:       "format in progress",
 	StatusInternal:         "internal error",
 	StatusInvalidNamespace: "invalid namespace",
 	StatusSequenceError:    "command sequence error",
@@ -78,6 +90,18 @@ func (s Status) Final() bool { return s&DoNotRetry != 0 }
 
 // PathRelated tells whether another path may do better.
 func (s Status) PathRelated() bool { return s>>8&7 == 3 }
+
+// Temporary tells whether the target expects the cause to pass by itself.
+func (s Status) Temporary() bool {
+	switch s.Code() {
+	case StatusPowerLoss, StatusQueueDeleted, StatusSanitizing, StatusInterrupted, StatusTransient, StatusMediaNotReady, StatusNotReady, StatusFormatting:
+		return !s.Final()
+	}
+	return !s.Final() && s.RetryDelay() != 0
+}
+
+// MediaError tells whether the medium, or the data on it, is at fault.
+func (s Status) MediaError() bool { return s>>8&7 == 2 }
 
 // RetryDelay is the CRD field: 0, or which of the controller's three delays applies.
 func (s Status) RetryDelay() int { return int(s >> 11 & 3) }

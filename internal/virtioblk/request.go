@@ -176,7 +176,7 @@ func (d *Disk) parseRange(r *Request, readable []block.Segment, payload, limit u
 	if flags&^knownFlags != 0 {
 		return ErrUnsupported
 	}
-	if size > limit {
+	if size > limit && !d.info.SplitsRanges {
 		return errTooLong
 	}
 	if flags&rangeUnmap != 0 {
