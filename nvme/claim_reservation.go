@@ -253,7 +253,7 @@ func (s *reservationStep) act() (time.Duration, error) {
 		other := describeRegistrant(*s.stranger)
 		return challengePeriod, s.wait(other, "the volume is reserved by "+other+"; release it there, or evict it with 'vhost-blk-rdma volume take'")
 	case !s.wanted() && len(s.former) == 0:
-		return s.letGo()
+		return s.relinquish()
 	case s.now < s.notBefore:
 		return pollPeriod, s.wait(s.other, "the target has lost its reservations, as it does in a reboot; leaving time for the volume's owner to come back")
 	case s.self == nil:
@@ -266,7 +266,7 @@ func (s *reservationStep) act() (time.Duration, error) {
 	case len(s.former) > 0 && s.key != 0:
 		return 0, s.evict(s.former[0])
 	case !s.wanted():
-		return s.letGo()
+		return s.relinquish()
 	}
 	if victim, crowded := s.oldestWaiter(); crowded {
 		s.removedWaiters++
@@ -307,15 +307,18 @@ func (s *reservationStep) release() error {
 
 // evict removes exactly this key, so it fails if the key's owner has answered.
 func (s *reservationStep) evict(victim spec.Registrant) error {
-	id := key(victim.Key).id()
 	if s.holds {
 		return s.release()
+	}
+	var drained registrantID
+	if s.controller.drains {
+		drained = key(victim.Key).id()
 	}
 	if victim.Holder && slices.Contains(s.rivals, victim) {
 		s.log.Warn("taking the volume over", zap.String("from", describeRegistrant(victim)))
 		// Preempting it may drain what it sent under this key. What it sent under earlier
 		// ones, it sent before it fell silent.
-		if err := cmp.Or(s.host.fenceWholeDisk(s.now, 0, id), s.host.fenceWholeDisk(s.now-challengeTime, 0, 0)); err != nil {
+		if err := cmp.Or(s.host.fenceWholeDisk(s.now, 0, drained), s.host.fenceWholeDisk(s.now-challengeTime, 0, 0)); err != nil {
 			return err
 		}
 	}
@@ -327,8 +330,8 @@ func (s *reservationStep) evict(victim spec.Registrant) error {
 	// still draining. The change of key waits for that.
 	s.changeKey = true
 	err := s.client.preempt(s.key, key(victim.Key))
-	if err == nil && s.controller.drains {
-		s.evicted = id
+	if err == nil {
+		s.evicted = drained
 	}
 	return err
 }
@@ -429,8 +432,8 @@ func (s *reservationStep) defend() error {
 	return err
 }
 
-// letGo gives up what a VM that does not run has no need of.
-func (s *reservationStep) letGo() (time.Duration, error) {
+// relinquish gives up what a VM that does not run has no need of.
+func (s *reservationStep) relinquish() (time.Duration, error) {
 	s.changeKey, s.challenged = true, nil
 	switch {
 	case s.key != 0 && s.claim.Key != 0 && s.key.role() != s.role() && s.claimStands():

@@ -213,7 +213,7 @@ func (h *Host) fenceWholeDisk(since instant, itsFenceTime time.Duration, drain r
 	h.mu.Unlock()
 	// A takeover may need many attempts.
 	return h.addFences([]fence{f}, func(old fence) bool {
-		return old.length == f.length && old.run == 0 && old.drain == drain && old.watch == nil && !old.stalled && old.until <= f.until
+		return old.length == f.length && old.run == 0 && old.drain == drain && old.until <= f.until
 	})
 }
 
