@@ -111,8 +111,9 @@ func (h *Host) flushCaches(ctx context.Context, deadline instant) {
 		}
 	}
 	for _, p := range h.paths {
-		if p.controller != nil {
-			h.countUnflushed(p.controller)
+		// One that is being torn down may still be flushed.
+		if c := p.controller; c != nil && c.lost == nil {
+			h.countUnflushed(c)
 		}
 	}
 }

@@ -36,6 +36,7 @@ type claimLoop struct {
 	// The host's state at the start of the step.
 	ownership
 	reserving bool
+	unshared  bool
 	shared    bool // the host ID is not this process's alone
 
 	finished uint64 // the attachments of which nothing is left to clean up
@@ -81,7 +82,7 @@ func (k *claimLoop) await(next instant) (open bool) {
 	})
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	k.ownership, k.reserving, k.shared = h.own, h.reserving, h.hostIDMode == sharedID
+	k.ownership, k.reserving, k.unshared, k.shared = h.own, h.reserving, h.unshared, h.hostIDMode == sharedID
 	return !h.closing
 }
 
@@ -242,8 +243,11 @@ func (k *claimLoop) lose(taker string, grant key) error {
 }
 
 func (k *claimLoop) explainLoss() {
-	k.explain(k.claim.Taker, fmt.Sprintf("the volume was taken by %s, so what this VM has cached may be out of date; "+
-		"stop the VM, or if nothing else has written, run 'vhost-blk-rdma volume take' on this host", k.claim.Taker))
+	cure := "stop the VM"
+	if !k.unshared { // 'volume take' would reserve one of the servers
+		cure += ", or if nothing else has written, run 'vhost-blk-rdma volume take' on this host"
+	}
+	k.explain(k.claim.Taker, fmt.Sprintf("the volume was taken by %s, so what this VM has cached may be out of date; %s", k.claim.Taker, cure))
 }
 
 // acceptGrant lets the VM start afresh, on the operator's word.

@@ -20,8 +20,8 @@ func (k *claimLoop) takeLock() (ready bool, err error) {
 	last := l.read(writerNote)
 	foreign := last.Process != 0 && !k.claim.includes(last.Process)
 	// A migration's source may be slow to let go, but only a VM that runs answers.
-	answered := last.Process == l.lastRead.Process && last.Answers != l.lastRead.Answers
-	l.lastRead = last
+	answered := l.readFor == k.attachments && last.Process == l.lastRead.Process && last.Answers != l.lastRead.Answers
+	l.lastRead, l.readFor = last, k.attachments
 	switch state := k.claim.State; {
 	case last.Granted:
 		if locked && !k.reserving && state != claimWaiting {
@@ -45,7 +45,7 @@ func (k *claimLoop) takeLock() (ready bool, err error) {
 		k.ownerSeen = h.sys.Now()
 		_ = l.write(waiterNote, k.note(false))
 		return false, k.wait(last.String(), fmt.Sprintf("the volume is in use by %v; stop its VM, or give both --single-writer off if they share a cluster file system", last))
-	case foreign && last.Running && !k.reserving:
+	case foreign && last.Running && (last.LockOnly || !k.reserving):
 		return k.succeed(last)
 	case !k.reserving && !l.used && k.yields():
 		l.release()
@@ -70,6 +70,9 @@ func (k *claimLoop) succeed(last lockNote) (ready bool, err error) {
 	}
 	k.log.Warn("taking the volume over", zap.Stringer("from", last))
 	err = k.host.fenceWholeDisk(l.abandonedAt, time.Duration(min(last.FenceTime, maxFenceTime.Milliseconds()))*time.Millisecond, 0)
+	if err == nil {
+		err = k.writeNote(true)
+	}
 	return err == nil, err
 }
 
@@ -90,7 +93,10 @@ func (k *claimLoop) note(running bool) lockNote {
 	h := k.host
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return lockNote{Process: processID(h.run), PID: os.Getpid(), Name: h.Name, Running: running, Answers: k.lock.answers, FenceTime: milliseconds(h.fenceTime)}
+	return lockNote{
+		Process: processID(h.run), PID: os.Getpid(), Name: h.Name, Running: running, LockOnly: !k.reserving,
+		Answers: k.lock.answers, FenceTime: milliseconds(h.fenceTime),
+	}
 }
 
 // writeNote tells the next holder of the lock who wrote last.

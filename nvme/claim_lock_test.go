@@ -34,3 +34,20 @@ func TestAVMThatStopsWithItsTargetOutOfReachLeavesTheNextOneAFence(t *testing.T)
 	first.pause()
 	b.boot("a2").outlasts(10*time.Second, land)
 }
+
+// The destination's sidecar has read the lock's note before, for a VM that was started by mistake.
+func TestAnOldAnswerDoesNotCostAMigratedVMItsVolume(t *testing.T) {
+	for name, volume := range map[string]func(*testing.T) *bed{"lock": lockOnly, "both": reservable} {
+		t.Run(name, func(t *testing.T) {
+			b := volume(t)
+			source, destination := b.boot("a"), b.boot("a2")
+			b.pass(5 * time.Second)
+			destination.leave()
+			b.pass(time.Hour)
+
+			source.pause()
+			destination.attach(block.Client{Migrated: true})
+			destination.completes(destination.send(filled(0, 'a')), time.Minute)
+		})
+	}
+}

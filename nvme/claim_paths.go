@@ -1,30 +1,41 @@
 package nvme
 
 import (
-	"slices"
-
 	"go.uber.org/zap"
 
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
-// comparePaths looks for our reservation through each other controller, once. Two
-// servers may export one disk and each keep reservations of its own. Those protect
-// nothing, and after a failover they would look like a takeover.
-func (s *reservationStep) comparePaths() error {
+// noteServer tells the watches whether this is the server that we have been using.
+func (s *reservationStep) noteServer() error {
+	h := s.host
+	if s.key == 0 && len(s.former) == 0 {
+		return h.noteKeyMissing(s.controller)
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.noteKeyShown(s.controller)
+	return nil
+}
+
+// uncompared returns a controller that has not shown our key yet, if there is one.
+func (s *reservationStep) uncompared() *controller {
 	h := s.host
 	h.mu.Lock()
-	i := slices.IndexFunc(h.paths, func(p *path) bool {
-		c := p.controller
-		return c != nil && c != s.controller && !c.compared && c.reserves && c.usable() && !c.slow && c.initiator == s.controller.initiator
-	})
-	if i < 0 {
-		h.mu.Unlock()
-		return nil
+	defer h.mu.Unlock()
+	for _, p := range h.paths {
+		if c := p.controller; c != nil && c != s.controller && !c.showedKey && c.reserves && c.usable() && !c.slow && c.initiator == s.controller.initiator {
+			return c
+		}
 	}
-	other := h.paths[i].controller
-	h.mu.Unlock()
+	return nil
+}
 
+// compare looks for our reservation through another controller. Two servers may export
+// one disk and each keep reservations of its own. Those protect nothing, and after a
+// failover they would look like a takeover.
+func (s *reservationStep) compare(other *controller) error {
+	h := s.host
 	there, err := other.reservations(func(e spec.SQE, data []byte) error { return s.send(other, e, data) }).report()
 	if err != nil {
 		return nil // the next step tries again
@@ -32,7 +43,7 @@ func (s *reservationStep) comparePaths() error {
 	if (registrants{Reservations: there}).has(s.controller.id) {
 		h.mu.Lock()
 		defer h.mu.Unlock()
-		other.compared = true
+		h.noteKeyShown(other)
 		return nil
 	}
 	// We may have been preempted in between, or the target may have rebooted.
@@ -41,7 +52,9 @@ func (s *reservationStep) comparePaths() error {
 	if err != nil || self == nil || !self.Holder || key(self.Key).id() != s.controller.id {
 		return err
 	}
-	if err := s.store(s.claim.restart(claimOwned)); err != nil {
+	keyless := s.claim
+	keyless.Key, keyless.Persistent = 0, false
+	if err := s.store(keyless); err != nil {
 		return err
 	}
 	if err := s.client.unregister(key(self.Key)); err != nil {

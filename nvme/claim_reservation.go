@@ -44,11 +44,17 @@ func (h *Host) reservationController(avoid *controller) (best *controller) {
 		case c != nil && c.initiator != h.initiator:
 			return nil // its writes must be fenced before its key is preempted
 		case c == nil || c == avoid || !c.reserves || !c.usable():
-		case best == nil || best.slow && !c.slow || best.slow == c.slow && c.rank() < best.rank():
+		case best == nil || c.reservationRank() < best.reservationRank():
 			best = c
 		}
 	}
 	return best
+}
+
+// reservationRank is lower for a better controller. One that has not shown our key may
+// lead to a server with other reservations. It needs Host.mu.
+func (c *controller) reservationRank() int {
+	return rankBy(c.slow, !c.showedKey)*ranks + c.rank()
 }
 
 func (c *controller) reservations(run func(spec.SQE, []byte) error) reservationClient {
@@ -117,6 +123,9 @@ func (k *claimLoop) reserve() (time.Duration, error) {
 		return 0, fmt.Errorf("read its reservations: %w", err)
 	}
 	s.classify(report)
+	if err := s.noteServer(); err != nil {
+		return 0, err
+	}
 	s.noteDrains()
 	if err := s.checkClaim(); err != nil {
 		return 0, err
@@ -367,10 +376,17 @@ func (s *reservationStep) take() (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	if err := s.defend(); err != nil || starting {
-		return wait, err
+	if err := s.defend(); err != nil {
+		return 0, err
 	}
-	return wait, s.comparePaths()
+	switch other := s.uncompared(); {
+	case other == nil:
+		return wait, nil
+	case starting && s.held:
+		return pollPeriod, nil
+	default:
+		return pollPeriod, s.compare(other)
+	}
 }
 
 // challenge changes our key once a period, and evicts rivals that never answer. It

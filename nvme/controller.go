@@ -34,9 +34,9 @@ type controller struct {
 	writeback     bool // it has a volatile cache, which writes may stay in
 	trustFUA      bool
 	drains        bool          // its Preempt and Abort does
-	watchable     bool          // see watch.go
 	lanes         []*lane       // by worker
 	control       *controlQueue // nil if the target had no queue to spare
+	idle          Conn          // the [watchedQueue], if the controller can be watched
 
 	// unflushed is set while the target's cache may hold an acknowledged write.
 	unflushed atomic.Bool
@@ -48,7 +48,8 @@ type controller struct {
 	size          uint64
 	reserves      bool    // it takes reservation commands, and we may send them
 	check         uint64  // see ownership.checks
-	compared      bool    // see [reservationStep.comparePaths]
+	showedKey     bool    // a report through it has had a key of ours
+	watch         *watch  // for the fences that it will leave, if it can be watched
 	slow          bool    // it has left a reservation command unanswered
 	flushing      bool    // its path is being removed, and its cache emptied
 	doubted       bool    // the namespace or the ANA state must be read again before more I/O
@@ -179,6 +180,35 @@ func (s *session) requestQueues(want int) (int, error) {
 	return min(want, int(uint16(result))+1, int(uint16(result>>16))+1), nil
 }
 
+// connectQueues shares out the I/O queues that the target grants. Safety comes before
+// speed, so a second worker gets its own only if one is left.
+func (s *session) connectQueues(h *Host, c *controller, workers int) error {
+	own := 1
+	if c.reserves && showsControllers(c.identity) {
+		own++
+	}
+	granted, err := s.requestQueues(workers + own)
+	if err != nil {
+		return err
+	}
+	if granted == 1 {
+		c.reserves, c.writeback = false, false
+	}
+	if own = min(own, granted-1); !c.reserves && !c.writeback {
+		own = max(granted-workers, 0)
+	}
+	if err = h.checkHostID(c); err == nil && own == 2 {
+		err = s.addWatchedQueue(c)
+	}
+	for err == nil && len(c.lanes) < granted-own {
+		err = s.addLane(c)
+	}
+	if err == nil && own > 0 {
+		err = s.addControlQueue(h, c)
+	}
+	return err
+}
+
 // connectQueue returns an I/O queue that is attached to the session's sleeper.
 func (s *session) connectQueue(c *controller, queue QueueSpec) (Conn, error) {
 	const mostDescriptors = 16
@@ -215,11 +245,24 @@ func (s *session) addLane(c *controller) error {
 	return err
 }
 
-func (c *controller) nextQueueID() uint16 {
-	if c.control != nil {
-		return uint16(len(c.lanes) + 2)
+func (c *controller) nextQueueID() uint16 { return uint16(len(c.lanes) + len(c.ownQueues()) + 1) }
+
+// ownQueues are the I/O queues that the control loop runs.
+func (c *controller) ownQueues() (conns []Conn) {
+	if c.idle != nil {
+		conns = append(conns, c.idle)
 	}
-	return uint16(len(c.lanes) + 1)
+	if c.control != nil {
+		conns = append(conns, c.control.conn)
+	}
+	return conns
+}
+
+// addWatchedQueue comes before any other I/O queue.
+func (s *session) addWatchedQueue(c *controller) (err error) {
+	c.idle, err = s.connectQueue(c, QueueSpec{ID: watchedQueue, Size: controlCommands + 1, Control: true})
+	c.watch = newWatch([]controllerRef{c.ref()})
+	return err
 }
 
 func (s *session) addControlQueue(h *Host, c *controller) error {
@@ -234,9 +277,9 @@ func (c *controller) closeQueues() (err error) {
 	for _, l := range c.lanes {
 		err = errors.Join(err, l.conn.Close())
 	}
-	if c.control != nil {
-		c.control.conn.Detach()
-		err = errors.Join(err, c.control.conn.Close())
+	for _, conn := range c.ownQueues() {
+		conn.Detach()
+		err = errors.Join(err, conn.Close())
 	}
 	return err
 }

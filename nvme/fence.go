@@ -144,13 +144,9 @@ func (h *Host) raiseFences(c *controller) {
 	now := h.sys.Now()
 	h.mu.Lock()
 	raised, drains := c.orphans, h.reserving && c.reserves && c.drains && h.hostIDMode == ownID && c.id == h.own.claim.Key
-	var watching *watch
-	if c.watchable {
-		watching = newWatch([]controllerRef{c.ref()})
-	}
 	for i := range raised {
 		f := &raised[i]
-		f.watch = watching
+		f.watch = c.watch
 		f.until, f.promised, f.unconfirmed, f.stalled = now+c.fenceTime, now+c.fenceTime, true, c.stalled
 		if drains {
 			f.drain = c.id
@@ -159,7 +155,7 @@ func (h *Host) raiseFences(c *controller) {
 	h.mu.Unlock()
 	if len(raised) > 0 {
 		c.path.log.Warn("writes of unknown fate: holding later writes to their blocks",
-			zap.Int("writes", len(raised)), zap.Duration("for", c.fenceTime), zap.Bool("until_drained", drains || c.watchable))
+			zap.Int("writes", len(raised)), zap.Duration("for", c.fenceTime), zap.Bool("until_drained", drains || c.watch != nil))
 		drains = h.addFences(raised, func(fence) bool { return false }) == nil && drains
 	}
 	h.change(func() {

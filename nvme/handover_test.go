@@ -71,3 +71,23 @@ func TestInternalErrorsDuringATakeoverDoNotReachTheGuest(t *testing.T) {
 	}
 	n.waits(n.send(write(0)), time.Minute)
 }
+
+// One path has failed with a write open, so the pause begins with a change of host ID.
+func TestAPauseThatHurriesADrainStillFlushes(t *testing.T) {
+	b := newVolume(t, faketarget.SPDK, faketarget.Namespace{Reservations: true, PTPL: true})
+	b.options.Writeback = true
+	n, old := b.node("a", 2), write(8192)
+	n.links[1].transport = "tcp"
+	land := n.start(block.Client{}).strand(old)
+	n.links[0].refusing = true
+	n.links[0].cut()
+	n.completes(old, time.Second)
+	land()
+	n.writes('a')
+	n.pause()
+	if losses := n.host.Status().UnflushedLosses; losses != 0 {
+		t.Errorf("%d controllers count as lost with writes unflushed", losses)
+	}
+	b.subsystem.PowerLoss()
+	b.wantBlock('a')
+}

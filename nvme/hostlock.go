@@ -36,6 +36,8 @@ type lockNote struct {
 	// Running is still set if the process ended without handing the volume over.
 	Running   bool  `json:"running"`
 	FenceTime int64 `json:"fence_time_ms"`
+	// LockOnly says that no reservation tells the next holder about this one.
+	LockOnly bool `json:"lock_only,omitempty"`
 	// Answers rises while the VM runs and another waits.
 	Answers uint32 `json:"answers,omitempty"`
 	// Granted is set by "volume take", and Released by "volume release".
@@ -68,8 +70,10 @@ type hostLock struct {
 	held bool
 	used bool // the VM has had the volume under it
 
-	answers  uint32
-	lastRead lockNote // of the writer
+	answers uint32
+	// lastRead is the writer's note at the last look, which was for attachment readFor.
+	lastRead lockNote
+	readFor  uint64
 
 	// abandoned is the note of a process that ended without handing over.
 	abandoned   lockNote

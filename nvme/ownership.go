@@ -135,7 +135,9 @@ func (h *Host) attach(c block.Client) {
 	o.attached, o.client, o.unknownClient, o.restarting, o.hungUp = true, c, false, false, false
 	o.attachments++
 	if !h.exclusive() {
-		o.claim = o.claim.restart("")
+		if o.claim = o.claim.restart(""); h.SingleWriter == SingleWriterOff && !c.ReadOnly && !h.info.ReadOnly {
+			o.claim.VM = token(c.Token).vm() // it may stay when the setting changes
+		}
 		return
 	}
 	o.claim = o.claim.passTo(c)

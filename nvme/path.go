@@ -107,7 +107,7 @@ func (p *path) connect() (*session, *controller, error) {
 		h.mu.Unlock()
 		c, err := p.setUp(s)
 		if err == nil {
-			s.control = c.control
+			s.control, s.idle = c.control, c.idle
 			return s, c, nil
 		}
 		s.shutDown()
@@ -129,25 +129,7 @@ func (p *path) setUp(s *session) (*controller, error) {
 		return nil, err
 	}
 	c.path = p
-	granted, err := s.requestQueues(workers + 1)
-	if err != nil {
-		return nil, err
-	}
-	if granted > 1 && (c.reserves || c.writeback) {
-		workers = granted - 1 // these need the control queue more than another worker's
-	} else if granted <= workers {
-		workers, c.reserves, c.writeback = granted, false, false
-	}
-	err = h.checkHostID(c)
-	if c.watchable = showsControllers(c); err == nil && c.watchable {
-		err = s.addControlQueue(h, c) // as the watchedQueue
-	}
-	for err == nil && len(c.lanes) < workers {
-		err = s.addLane(c)
-	}
-	if err == nil && granted > workers && c.control == nil {
-		err = s.addControlQueue(h, c)
-	}
+	err = s.connectQueues(h, c, workers)
 	if err == nil {
 		err = h.admit(c)
 	}
@@ -186,7 +168,7 @@ func (p *path) tearDown(s *session, c *controller, cause error) {
 	if errors.Is(cause, errNewHostID) {
 		c.flushBeforeClosing(s)
 	}
-	s.control = nil
+	s.control, s.idle = nil, nil
 	if err := c.closeQueues(); err != nil {
 		p.log.Error("the adapter failed to close a queue; unless it was removed, reset it, since it may still reach guest memory", zap.Error(err))
 	}

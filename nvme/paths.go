@@ -138,7 +138,7 @@ func (h *Host) vet(c *controller) error {
 	c.hasCached.Store(c.writeback && (c.path.leftCached || c.path.connects == 0 && h.inherited))
 	h.volume.NamespaceID, h.fenceTime, c.path.joining = c.ns.id, max(h.fenceTime, c.fenceTime), c
 	if watches, _ := h.watched(); len(watches) > 0 {
-		h.noteSighting(watches, c.ref(), freed) // or its number would not have been given again
+		h.noteSighting(watches, c.ref(), unknown) // or its number would not have been given again
 	}
 	return nil
 }

@@ -45,4 +45,4 @@ func keepsReservations(c spec.Controller, ns namespace) bool {
 
 // showsControllers tells whether [session.lookFor] works. Reservations came to Linux's
 // target after the checks of Connect that this relies on.
-func showsControllers(c *controller) bool { return isLinux(c.identity) && c.reserves }
+func showsControllers(c spec.Controller) bool { return isLinux(c) && c.Reservations }

@@ -59,6 +59,7 @@ type session struct {
 	completions  [adminQueueSize]Completion
 	broken       error
 	control      *controlQueue // once the controller is live, if it has one
+	idle         Conn          // likewise
 
 	keepAliveEvery time.Duration // 0 until the controller is ready
 	keepAliveSent  instant
@@ -207,7 +208,7 @@ func (s *session) joining() Conn {
 
 func (s *session) arm() bool {
 	return (s.admin == nil || s.admin.Arm()) && (s.joining() == nil || s.joining().Arm()) &&
-		(s.control == nil || s.control.conn.Arm())
+		(s.control == nil || s.control.conn.Arm()) && (s.idle == nil || s.idle.Arm())
 }
 
 // pump moves commands and completions, and returns when it is next due.
@@ -220,6 +221,9 @@ func (s *session) pump(now instant) instant {
 	}
 	if conn := s.joining(); conn != nil {
 		s.poll(conn, s.calls[:])
+	}
+	if s.idle != nil {
+		s.poll(s.idle, nil)
 	}
 	due := s.keepAlive(now)
 	for i := 0; i < len(s.calls) && s.broken == nil; i++ {

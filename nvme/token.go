@@ -11,14 +11,14 @@ import (
 // tell which of the VMs that have used a socket has come back. This is a stored format:
 //
 //	bits 63-34  a random number for the VM, never 0
-//	     33     it has lost the volume
-//	     32     it has had the volume
+//	     33-32  its claim: 1 owned, 2 lost, 3 it has used the volume nowhere, 0 any other
 //	     31-0   the process that served it
 type token uint64
 
 const (
 	tokenOwned token = 1 << 32
-	tokenLost  token = 1 << 33
+	tokenLost  token = 2 << 32
+	tokenFresh token = 3 << 32
 )
 
 // vmID is 0 for a VM that keeps no token.
@@ -27,6 +27,7 @@ type vmID uint32
 func newVMID() vmID { return vmID(rand.N(1<<30-1) + 1) }
 
 func (t token) vm() vmID           { return vmID(t >> 34) }
+func (t token) state() token       { return t & (3 << 32) }
 func (t token) process() processID { return processID(t) }
 
 // giveToken tells the VM what its claim is now. It needs h.mu.
@@ -36,11 +37,13 @@ func (h *Host) giveToken() {
 		return
 	}
 	t := token(o.claim.VM)<<34 | token(processID(h.run))
-	switch o.claim.State {
-	case claimOwned:
+	switch c := o.claim; {
+	case c.State == claimOwned:
 		t |= tokenOwned
-	case claimLost:
+	case c.State == claimLost:
 		t |= tokenLost
+	case c.State == claimWaiting && !c.Migrated:
+		t |= tokenFresh
 	}
 	o.client.SetToken(uint64(t))
 }
@@ -50,20 +53,22 @@ func (c claim) passTo(client block.Client) claim {
 	t, run := token(client.Token), processID(client.Run)
 	// A VM with a run and no token comes from a build that gives none.
 	same := t.vm() == c.VM || t == 0 && run == 0
-	used := t&tokenOwned != 0 || t == 0
+	used := t.state() == tokenOwned || t == 0
 	switch {
 	case !client.Resumed:
 		t, c = 0, c.restart(claimWaiting)
 		c.Migrated = client.Migrated
 	case same && c.State != "":
-	case t&tokenLost != 0:
+	case t.state() == tokenLost:
 		c = c.restart(claimLost)
 		c.Taker = "another writer"
 	case !same && c.VM != 0 && used:
 		c = c.restart(claimLost)
 		c.Taker = "another VM on the same socket"
-	case t&tokenOwned != 0 && t.process() == run:
+	case t.state() == tokenOwned && t.process() == run:
 		c = c.restart(claimOwned)
+	case t.state() == tokenFresh && t.process() == run:
+		c = c.restart(claimWaiting)
 	default:
 		c = c.restart(claimResumed)
 	}

@@ -94,9 +94,51 @@ func TestAnUpgradeAfterARollbackDoesNotStall(t *testing.T) {
 // A running VM carries its token across upgrades.
 func TestTokenLayout(t *testing.T) {
 	keep := func(uint64) {}
-	for stored, want := range map[uint64]claimState{0x24_0000004d: claimResumed, 0x25_0000004d: claimOwned, 0x26_0000004d: claimLost} {
+	for stored, want := range map[uint64]claimState{
+		0x24_0000004d: claimResumed, 0x25_0000004d: claimOwned, 0x26_0000004d: claimLost, 0x27_0000004d: claimWaiting,
+	} {
 		if got := (claim{}).passTo(block.Client{Resumed: true, Run: 77, Token: stored, SetToken: keep}); got.State != want || got.VM != 9 {
 			t.Errorf("%#x gives %+v, want %s", stored, got, want)
 		}
 	}
+}
+
+func TestTurningSingleWriterOnKeepsARunningVM(t *testing.T) {
+	eachProtection(t, func(t *testing.T, b *bed, _ string) {
+		n := b.boot("a")
+		n.leave()
+		n.crash()
+
+		n.options.SingleWriter, n.token = SingleWriterOff, 0
+		n.start(block.Client{}).writes('b')
+		n.terminate()
+
+		n.options.SingleWriter = SingleWriterAuto
+		n.restart().completes(n.send(filled(0, 'c')), time.Minute)
+	})
+}
+
+func TestADroppedVMNoticesAnotherThatCameAndWentOnItsHost(t *testing.T) {
+	for _, b := range []*bed{lockOnly(t), reservable(t)} {
+		first := b.boot("a")
+		first.writes('a')
+		first.leave() // only its connection has ended
+		second := b.boot("a2")
+		second.writes('b')
+		second.leave()
+		first.attach(block.Client{Resumed: true, Run: first.host.Run(), Token: first.token})
+		first.waits(first.send(filled(0, 'A')), time.Minute)
+	}
+}
+
+func TestAWaitingVMStillWaitsAfterItReconnects(t *testing.T) {
+	eachProtection(t, func(t *testing.T, b *bed, rival string) {
+		owner, waiter := b.boot("a"), b.boot(rival)
+		b.pass(5 * time.Second)
+		waiter.leave() // only its connection has ended
+		waiter.attach(block.Client{Resumed: true, Run: waiter.host.Run(), Token: waiter.token})
+		b.pass(5 * time.Second)
+		owner.leave()
+		waiter.completes(waiter.send(filled(0, 'b')), time.Minute)
+	})
 }

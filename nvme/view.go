@@ -43,9 +43,16 @@ func (c *controller) usable() bool {
 	return c.lost == nil && c.absent == nil && !c.doubted && !c.path.removed && c.ana.Accessible()
 }
 
-// rank is lower for a better path.
-func (c *controller) rank() (rank int) {
-	for _, worse := range []bool{c.path.probation != 0, c.ana != spec.ANAOptimized, c.path.dialer.Transport() != "rdma"} {
+// rank is lower for a better path, and below ranks.
+func (c *controller) rank() int {
+	return rankBy(c.path.probation != 0, c.ana != spec.ANAOptimized, c.path.dialer.Transport() != "rdma")
+}
+
+const ranks = 8
+
+// rankBy takes drawbacks, the worst first.
+func rankBy(drawbacks ...bool) (rank int) {
+	for _, worse := range drawbacks {
 		if rank *= 2; worse {
 			rank++
 		}
@@ -65,8 +72,9 @@ func (h *Host) change(f func()) {
 // needs h.mu.
 func (h *Host) publish() {
 	now, old := h.sys.Now(), h.view.Load()
-	h.pruneFences(now)
 	h.followControllers(now)
+	h.followWatches()
+	h.pruneFences(now)
 	v := &view{
 		fences: h.fences, fencesEnd: h.fences.last(), gone: h.own.client.Gone, readOnly: h.ReadOnly || h.own.client.ReadOnly,
 		reserved: h.reserving && h.exclusive(), unclaimed: !h.own.running && h.exclusive(),

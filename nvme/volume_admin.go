@@ -116,7 +116,7 @@ func (a *volumeAdmin) status() (VolumeStatus, error) {
 	c := a.controller
 	s := VolumeStatus{
 		Volume: c.ns.volume(), Protection: ProtectionLock, Durability: c.durability(), Registrants: []Registrant{},
-		LateWrites: lateWrites(c.reserves && c.drains && a.initiator.hostID != a.hostID || showsControllers(c)),
+		LateWrites: lateWrites(c.reserves && (c.drains && a.initiator.hostID != a.hostID || showsControllers(c.identity))),
 	}
 	path := a.lockPath(c.ns)
 	if _, err := a.sys.Load(path); !errors.Is(err, fs.ErrNotExist) {

@@ -14,12 +14,13 @@ import (
 // an I/O queue for an unknown controller in other words than one for a known controller.
 // So the host can ask whether the writes of a lost controller may still land.
 
-// watchedQueue is the queue that is asked for. It is the control queue, which the target
-// can close at once because the VM's requests never wait in it.
+// watchedQueue is the queue that is asked for. It carries no command, so the target can
+// close it at once, whatever its disk is holding up.
 const watchedQueue = 1
 
 // controllerRef names a controller beyond the life of its process.
 type controllerRef struct {
+	// Path is empty if that address may lead to another server now.
 	Path   string `json:"path"`
 	Number uint16 `json:"id"`
 }
@@ -30,6 +31,9 @@ func (c *controller) ref() controllerRef { return controllerRef{c.path.String(),
 type watch struct {
 	left      []controllerRef // not known to be freed
 	lingering []controllerRef // last seen waiting for a command to end
+	// A standby that has taken over an address does not know the controller either. So
+	// these count as freed only once a report through their path has shown our key.
+	unknown []controllerRef
 }
 
 // newWatch returns nil if there is nothing to watch.
@@ -58,17 +62,28 @@ const (
 	// has given the controller's number to another.
 	unclear   sighting = iota
 	lingering          // it has lost its queues, and waits for a command to end
-	freed
+	unknown            // it has been freed, or this is another server
 )
 
 func (w *watch) note(ref controllerRef, seen sighting) {
 	same := func(other controllerRef) bool { return other == ref }
 	w.lingering = slices.DeleteFunc(w.lingering, same)
 	switch {
-	case seen == freed:
-		w.left = slices.DeleteFunc(w.left, same)
-	case seen == lingering && slices.Contains(w.left, ref):
-		w.lingering = append(w.lingering, ref)
+	case !slices.Contains(w.left, ref):
+	case seen == unknown:
+		w.unknown = append(slices.DeleteFunc(w.unknown, same), ref)
+	case seen == lingering:
+		w.unknown, w.lingering = slices.DeleteFunc(w.unknown, same), append(w.lingering, ref)
+	}
+}
+
+// forgetPaths leaves the target no way to end the fence early. It can still prolong it.
+func (w *watch) forgetPaths() {
+	w.unknown = nil
+	for _, refs := range [][]controllerRef{w.left, w.lingering} {
+		for i := range refs {
+			refs[i].Path = ""
+		}
 	}
 }
 
@@ -86,7 +101,7 @@ func (s *session) lookFor(number uint16) (sighting, error) {
 	case !hasStatus(err, spec.StatusConnectParameter):
 		return unclear, optional(err)
 	case inData && field == spec.ConnectControllerAt:
-		return freed, nil
+		return unknown, nil
 	case !inData && field == spec.ConnectQueueSizeAt:
 		return lingering, nil
 	}
@@ -118,6 +133,53 @@ func (h *Host) noteSighting(watches []*watch, ref controllerRef, seen sighting) 
 	h.publish()
 }
 
+// followWatches draws conclusions from the live controllers. It needs h.mu.
+func (h *Host) followWatches() {
+	watches, _ := h.watched()
+	for _, w := range watches {
+		for _, p := range h.paths {
+			if c := p.controller; c != nil && c.lost == nil && c.showedKey && len(w.unknown) > 0 {
+				freed := func(ref controllerRef) bool { return ref.Path == p.String() && slices.Contains(w.unknown, ref) }
+				w.left = slices.DeleteFunc(w.left, freed)
+			}
+		}
+		if h.unreachableSince == never && h.livePath(controllerRef{}) == nil {
+			w.lingering = nil // nobody can be asked any more, so the timer decides
+		}
+	}
+}
+
+// noteKeyShown is for a controller whose server has a key of ours. It needs h.mu.
+func (h *Host) noteKeyShown(c *controller) {
+	if c.showedKey || c.lost != nil {
+		return
+	}
+	if c.showedKey = true; c.watch != nil && !slices.Contains(c.watch.left, c.ref()) {
+		c.watch, h.recordStale = newWatch([]controllerRef{c.ref()}), true
+	}
+	h.publish()
+}
+
+// noteKeyMissing is for a controller whose server has no key of ours. It has rebooted, or
+// is another server, which would pass for the first once we have registered there.
+func (h *Host) noteKeyMissing(c *controller) error {
+	h.mu.Lock()
+	watches, _ := h.watched()
+	for _, p := range h.paths {
+		if other := cmp.Or(p.controller, p.joining); other != nil && other != c && other.watch != nil {
+			other.showedKey, watches = false, append(watches, other.watch)
+		}
+	}
+	changed := false
+	for _, w := range watches {
+		changed = changed || slices.ContainsFunc(w.left, func(ref controllerRef) bool { return ref.Path != "" })
+		w.forgetPaths()
+	}
+	h.recordStale = h.recordStale || changed
+	h.mu.Unlock()
+	return h.saveUnless(func(record) bool { return !h.recordStale })
+}
+
 // lookForControllers asks about each watched controller, through the path that via
 // chooses under h.mu, if it chooses one.
 func (h *Host) lookForControllers(sleeper sleeper, via func(controllerRef) *path) {
@@ -137,7 +199,7 @@ func (h *Host) lookForControllers(sleeper sleeper, via func(controllerRef) *path
 		if err != nil {
 			continue
 		}
-		if seen == freed && p.String() != ref.Path {
+		if seen == unknown && p.String() != ref.Path {
 			seen = unclear // this path may lead to another server
 		}
 		h.mu.Lock()
@@ -149,7 +211,14 @@ func (h *Host) lookForControllers(sleeper sleeper, via func(controllerRef) *path
 // lookForOwn comes before a path connects, while no other path has taken over the
 // number of its last controller.
 func (p *path) lookForOwn() {
-	p.host.lookForControllers(p.sleeper, func(ref controllerRef) *path {
+	h := p.host
+	h.mu.Lock()
+	watches, _ := h.watched()
+	for _, w := range watches {
+		w.unknown = slices.DeleteFunc(w.unknown, func(ref controllerRef) bool { return ref.Path == p.String() })
+	}
+	h.mu.Unlock()
+	h.lookForControllers(p.sleeper, func(ref controllerRef) *path {
 		if ref.Path == p.String() {
 			return p
 		}
@@ -160,7 +229,7 @@ func (p *path) lookForOwn() {
 // livePath prefers the controller's own. It needs h.mu.
 func (h *Host) livePath(ref controllerRef) (best *path) {
 	for _, p := range h.paths {
-		if c := p.controller; c != nil && c.lost == nil && c.watchable && (best == nil || p.String() == ref.Path) {
+		if c := p.controller; c != nil && c.lost == nil && showsControllers(c.identity) && (best == nil || p.String() == ref.Path) {
 			best = p
 		}
 	}
@@ -197,8 +266,8 @@ func (h *Host) inReach() (refs []controllerRef) {
 	for _, p := range h.paths {
 		switch c := cmp.Or(p.controller, p.joining); {
 		case c == nil:
-		case c.watchable:
-			refs = append(refs, c.ref())
+		case c.watch != nil:
+			refs = append(refs, c.watch.left...)
 		default:
 			return nil
 		}

@@ -1,6 +1,7 @@
 package nvme
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -80,4 +81,114 @@ func TestACrashWithAControllerThatCannotBeWatchedGetsTheTimer(t *testing.T) {
 	b.subsystem.Model = faketarget.Linux.Model
 	land := n.strand(filled(0, 'o'))
 	n.restart().outlasts(10*time.Second, land)
+}
+
+// The name resolves to another address, or the address has moved to a standby.
+func TestAnotherServerUnderTheSameNameDoesNotEndAFence(t *testing.T) {
+	for name, lose := range map[string]func(*node){
+		"cut":   func(n *node) { n.links[0].cut() },
+		"crash": func(n *node) { n.restart() },
+	} {
+		for how, moves := range map[string]bool{"control": false, "moved": true} {
+			t.Run(name+"/"+how, func(t *testing.T) {
+				b := reservable(t)
+				standby, n := secondServer(b), b.boot("a")
+				n.strand(filled(0, 'o'))
+				if l := n.links[0]; moves {
+					l.subsystem, l.port = standby.subsystem, standby.subsystem.AddPort("rdma", l.name, "4420")
+				}
+				lose(n)
+				b.pass(time.Second)
+				if len(n.host.Status().Fences) == 0 {
+					t.Error("the fence has ended after 1 s, and the first server still holds the write")
+				}
+				n.waits(n.send(filled(0, 'n')), linuxFence-3*time.Second)
+			})
+		}
+	}
+}
+
+// The control queue carries flushes and probes, which the disk can hold with the write.
+func TestAHeldFlushDoesNotHideAHeldWrite(t *testing.T) {
+	b := reservable(t)
+	n, old := b.boot("a"), filled(0, 'o')
+	land, conns, flush := n.strand(old), n.links[0].conns, spec.Admin(spec.IOFlush, 1)
+	control := conns[slices.IndexFunc(conns, func(c *simConn) bool {
+		return slices.ContainsFunc(c.pending, func(a *arrival) bool { return a.entry.Opcode() == spec.IOReservationReport })
+	})].queue
+	control.Admit(&flush)
+	n.links[0].cut()
+	n.completes(old, time.Second)
+	newer := n.send(filled(0, 'n'))
+	b.pass(5 * time.Minute)
+	land()
+	control.Forget(&flush)
+	n.completes(newer, time.Minute)
+	b.wantBlock('n')
+}
+
+// The first server dies for good, and the second cannot be asked.
+func TestAFenceEndsWhenNoPathCanAskAnyMore(t *testing.T) {
+	b := reservable(t)
+	other := secondServer(b)
+	other.ns.Reservations = false
+	n, old := onBoth(b, other, "a").start(block.Client{}), filled(0, 'o')
+	b.pass(5 * time.Second)
+	n.strand(old)
+	n.links[0].cut()
+	n.completes(old, time.Second)
+	b.pass(5 * time.Second)
+	b.subsystem.PowerLoss()
+	n.links[0].refusing = true
+	n.links[0].cut()
+	n.completes(n.send(filled(0, 'n')), 10*time.Minute)
+}
+
+func TestAFenceEndsAfterARestartWithNoReservations(t *testing.T) {
+	b := reservable(t)
+	n := b.boot("a")
+	land := n.strand(filled(0, 'o'))
+	n.crash()
+	if _, err := b.operate("a", (*volumeAdmin).release); err != nil {
+		t.Fatal(err)
+	}
+	n.options.SingleWriter = SingleWriterOff
+	n.restart().pass(time.Second)
+	land()
+	n.completes(n.send(filled(0, 'n')), 10*time.Minute)
+}
+
+// Once the sidecar has registered with the standby, its key is on both servers.
+func TestAStandbyNeverPassesForTheServerThatHoldsTheWrite(t *testing.T) {
+	for name, again := range map[string]func(*node){
+		"reconnect": func(n *node) { n.links[0].cut() },
+		"restart":   func(n *node) { n.restart() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := reservable(t)
+			standby, n := secondServer(b), b.boot("a")
+			n.strand(filled(0, 'o'))
+			l := n.links[0]
+			l.subsystem, l.port = standby.subsystem, standby.subsystem.AddPort("rdma", l.name, "4420")
+			l.cut()
+			b.pass(time.Second)
+			again(n)
+			n.waits(n.send(filled(0, 'n')), linuxFence-3*time.Second)
+		})
+	}
+}
+
+func TestACrashWithTwoPathsNeedsNoTimer(t *testing.T) {
+	n := reservable(t).node("a", 2).start(block.Client{})
+	n.pass(time.Second)
+	n.restart().writes('a')
+}
+
+func TestATargetWithTwoQueuesKeepsTheReservationAndGetsTheTimer(t *testing.T) {
+	b := reservable(t)
+	b.subsystem.IOQueues = 2
+	n := b.boot("a")
+	if n.writes('a'); n.host.Status().Writer.Protection != ProtectionReservation || n.host.Status().LateWrites != lateWrites(false) {
+		t.Errorf("%+v", n.host.Status())
+	}
 }

@@ -140,3 +140,43 @@ func TestCrashedSidecarsWriteNeverLandsOnNewerData(t *testing.T) {
 		v.wantBlock(lateBlock, 'n')
 	})
 }
+
+// nvmet cannot close a queue that a command waits in, and then answers as for a live controller.
+func TestAHeldProbeDoesNotHideAHeldWrite(t *testing.T) {
+	t.Parallel()
+	target := rig.NewTarget(t, rig.NamespaceOptions{Stallable: true, Size: volumeSize})
+	v := volume{Store: target.Namespace.Store, server: target, url: target.Port.URLByID(target.Namespace), t: t}
+	disk := v.startVM("--io-timeout", "8s", "--fence-time", "4s")
+	disk.Write(lateBlock, '0')
+	v.Stalling.Stall()
+	old := disk.Begin(0, frontend.TypeWrite, lateBlock, 'o')
+	time.Sleep(2 * time.Second)
+	v.Stalling.Hold(func() {
+		disk.Until("the write to time out", func(s control.Status) bool { return s.Timeouts > 0 })
+		time.Sleep(4 * time.Second) // for its retry and a probe
+		disk.Kill()
+	})
+	v.Stalling.Resume()
+	disk.Start()
+	v.overtake(disk, old, 20*time.Second)
+	v.wantBlock(lateBlock, 'n')
+}
+
+func TestTheWatchWorksWithAuthentication(t *testing.T) {
+	t.Parallel()
+	for _, transport := range []rig.Transport{rig.TCP, rig.RDMA} {
+		t.Run(string(transport), func(t *testing.T) {
+			subsystem := rig.NewSubsystem(t)
+			ns := subsystem.AddNamespace(rig.NamespaceOptions{Stallable: true, Size: volumeSize})
+			port, key := subsystem.AddPort(transport, rig.IPv4), newAuthKey(t, 0)
+			subsystem.AllowHost(authHost, rig.Auth{Key: key.text})
+			v := volume{Store: ns.Store, url: port.URLByID(ns), t: t}
+			disk := faultrig.Start(t, "--target", v.url, "--hostnqn", authHost, "--dhchap-secret-file", key.file,
+				"--fence-time", "4s", "--poll", "never", "--queue-size", "16")
+			old := v.holdWrite(disk)
+			disk.Restart()
+			v.overtake(disk, old, 20*time.Second)
+			v.wantBlock(lateBlock, 'n')
+		})
+	}
+}
