@@ -194,9 +194,7 @@ func (s *session) connectQueues(h *Host, c *controller, workers int) error {
 	if granted == 1 {
 		c.reserves, c.writeback = false, false
 	}
-	if own = min(own, granted-1); !c.reserves && !c.writeback {
-		own = max(granted-workers, 0)
-	}
+	own = min(own, granted-1)
 	if err = h.checkHostID(c); err == nil && own == 2 {
 		err = s.addWatchedQueue(c)
 	}
@@ -233,6 +231,14 @@ func (s *session) connectQueue(c *controller, queue QueueSpec) (Conn, error) {
 		return nil, fmt.Errorf("I/O queue %d: %w", queue.ID, err)
 	}
 	return conn, nil
+}
+
+// connectOnlyQueue is for a controller that serves no worker.
+func (s *session) connectOnlyQueue(c *controller) (Conn, error) {
+	if _, err := s.requestQueues(1); err != nil {
+		return nil, err
+	}
+	return s.connectQueue(c, QueueSpec{ID: 1, Size: controlCommands + 1, Control: true})
 }
 
 // addLane connects the next worker's I/O queue.

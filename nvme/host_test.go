@@ -57,7 +57,7 @@ func TestOpenNamesCauseAndCure(t *testing.T) {
 
 func TestInfoAndLimitsFollowTheTarget(t *testing.T) {
 	b := newBed(t, "rdma")
-	b.ns.BlockSize, b.subsystem.WZSL, b.subsystem.DMRSL, b.subsystem.IOQueues = 4096, 2, 8, 3
+	b.ns.BlockSize, b.subsystem.WZSL, b.subsystem.DMRSL, b.subsystem.IOQueues = 4096, 2, 8, 4
 	b.options.Queues = 8
 	want := block.Info{
 		Identity: "nvme " + testNQN + " uuid.01000000-0000-0000-0000-000000000000 4096",

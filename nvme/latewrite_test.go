@@ -156,6 +156,15 @@ func TestATimedFenceDoesNotExpireDuringAStall(t *testing.T) {
 			n.pass(30 * time.Second)
 			n.start(block.Client{})
 		},
+		"one queue": func(n *node) {
+			n.subsystem.IOQueues, n.cancel = 1, true
+			n.waiter.Wake()
+		},
+		"no queue to spare": func(n *node) {
+			n.subsystem.IOQueues, n.options.Queues = 2, 2
+			n.crash()
+			n.start(block.Client{})
+		},
 		"the stall begins later": func(n *node) {
 			n.stalledUntil = 0
 			n.links[0].cut()

@@ -96,7 +96,8 @@ func (q *queue) classifyStatus(t *task, status spec.Status) (delay time.Duration
 		limit = temporary
 	case code == spec.StatusSequenceError, code == spec.StatusAuthRequired:
 		// The target has disabled the controller, or wants proof of a key. A new one mends both.
-		h.lose(c, status)
+		// The cause is no status, or the control loop would take it for its own command's.
+		h.lose(c, errors.New(status.Error()))
 		limit = temporary
 	case code == spec.StatusCapacityExceeded && h.WaitForSpace:
 		h.noteFull()

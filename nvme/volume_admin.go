@@ -79,10 +79,7 @@ func administer(ctx context.Context, sys system, d Dialer, opts Options, act fun
 		if a.controller, err = s.newController(s.selector()); err != nil {
 			return err
 		}
-		if _, err := s.requestQueues(1); err != nil {
-			return err
-		}
-		conn, err := s.connectQueue(a.controller, QueueSpec{ID: 1, Size: controlCommands + 1, Control: true})
+		conn, err := s.connectOnlyQueue(a.controller)
 		if err != nil {
 			return err
 		}
