@@ -52,7 +52,7 @@ type Segment struct {
 }
 
 // Request is one operation on a disk. From Submit until Poll returns it, it
-// belongs to the queue, which changes only Err and Stamp.
+// belongs to the queue, which changes only Err, Stamp and Waits.
 //
 // The submitter has checked it: the range is not empty, is aligned to the block
 // size, and lies within the disk and the device's limits; the segments add up to
@@ -67,6 +67,7 @@ type Request struct {
 	Segments []Segment
 	Err      error // nil on success; the queue always sets it
 	Stamp    int64 // for a queue that times requests; others leave it alone
+	Waits    Waits // a queue that holds it back adds to these; the one that times it clears them
 }
 
 // ErrCanceled is the result of a request that [Queue.Cancel] cut short. Any part

@@ -64,6 +64,7 @@ func (q *queue) submitBatch(l *lane) {
 func (q *queue) giveTask(l *lane, cmd *command) {
 	t := q.newTask(cmd.express)
 	t.lane, t.issued, t.open, t.began = l, t.req.Length, 1, cmd.deadline-q.host.IOTimeout
+	t.arrived = t.began
 	cmd.task, cmd.express, cmd.start = t, nil, 0
 	q.expressed--
 }

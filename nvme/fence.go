@@ -37,6 +37,10 @@ type fence struct {
 	replaying bool
 }
 
+// mostReplayFences bounds the work that every write, and every change of the record, has
+// with the fences of a crash.
+const mostReplayFences = 4096
+
 // anyRun is the run of a process that left no record.
 const anyRun = math.MaxUint64
 
@@ -226,6 +230,9 @@ func (h *Host) noteReplay(offset, length uint64) owner {
 		h.fences = append(slices.Clone(h.fences), wholeDisk(anyRun, h.started+h.fenceTime))
 		h.publish()
 	}
+	if len(h.replays) > mostReplayFences {
+		return 0
+	}
 	self := h.newOwner()
 	h.replays = append(h.replays, fence{offset: offset, length: length, owner: self})
 	return self
@@ -244,6 +251,10 @@ func (h *Host) Recovered(run uint64) {
 	whole := slices.DeleteFunc(h.fences.standing(now), func(f fence) bool { return !crashed(f) })
 	h.mu.Unlock()
 	if len(whole) == 0 {
+		return
+	}
+	if len(replays) > mostReplayFences {
+		h.Logger.Warn("recovered from a crash with too many open writes to fence each: holding all writes until the fence has ended")
 		return
 	}
 	f := slices.MaxFunc(whole, func(a, b fence) int { return cmp.Compare(a.until, b.until) })

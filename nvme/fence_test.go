@@ -117,6 +117,21 @@ func TestRestart(t *testing.T) {
 		b.quickly(request(block.OpRead, 0, 512))
 		_ = b.takes(linuxFence, write(1<<20))
 	})
+	t.Run("too many replays wait behind one fence", func(t *testing.T) {
+		b, oldRun := restart(t, func(*bed) {})
+		var replays []*block.Request
+		for i := range uint64(2 * mostReplayFences) {
+			replays = append(replays, replay(i*4096))
+		}
+		b.submit(replays...)
+		b.run(func() { b.host.Recovered(oldRun) })
+		if b.work(linuxFence-time.Second, replays[0]) || len(b.host.Status().Fences) != 1 || len(b.ended) > 0 {
+			t.Errorf("%d have ended, behind %d fences", len(b.ended), len(b.host.Status().Fences))
+		}
+		if b.wait(5 * time.Second); len(b.ended) != len(replays) {
+			t.Errorf("%d of %d have ended", len(b.ended), len(replays))
+		}
+	})
 	for name, before := range map[string]func(*bed){
 		"replays narrow the fence":   func(*bed) {},
 		"even without the old state": func(b *bed) { clear(b.files) },

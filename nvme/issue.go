@@ -34,7 +34,7 @@ func (q *queue) begin() bool {
 		case t.flushing:
 		case req.Op == block.OpFlush && q.view.readOnly:
 			// There is nothing of ours to flush, and another's reservation would refuse it.
-			q.finish(q.waiting.Pop(), nil)
+			q.finish(q.take(), nil)
 			continue
 		case req.Op != block.OpRead && q.view.unclaimed:
 			q.host.demand()
@@ -43,13 +43,13 @@ func (q *queue) begin() bool {
 			return false
 		case len(q.usable) == 0:
 			q.host.reportFailing(q.view.failure)
-			q.finish(q.waiting.Pop(), q.view.failure)
+			q.finish(q.take(), q.view.failure)
 			continue
 		case req.Op != block.OpFlush && req.Offset+req.Length > q.view.size:
-			q.finish(q.waiting.Pop(), errPastEnd)
+			q.finish(q.take(), errPastEnd)
 			continue
 		case q.hold(t):
-			q.waiting.Pop()
+			q.take()
 			continue
 		case req.Op == block.OpFlush && !q.cachesReachable():
 			t.notBefore = q.now + leastRecheck
@@ -61,7 +61,7 @@ func (q *queue) begin() bool {
 				return false
 			}
 		}
-		q.current, t.began, t.issued = q.waiting.Pop(), q.now, t.progress
+		q.current, t.began, t.issued = q.take(), q.now, t.progress
 		return true
 	}
 	return false

@@ -53,6 +53,7 @@ type queue struct {
 	nextRelease  instant // of a held task
 	nextDeadline instant // of a command; it may be early
 	nextCheck    instant // of the client
+	nextSurvey   instant
 	stalledSince instant
 	completions  []Completion
 }
@@ -146,7 +147,9 @@ func (q *queue) work() {
 	if q.now >= q.nextRelease {
 		q.release()
 	}
-	q.issue()
+	if q.issue(); q.now >= q.nextSurvey {
+		q.takeSurvey()
+	}
 }
 
 func (q *queue) Arm() time.Duration {
@@ -161,12 +164,9 @@ func (q *queue) Arm() time.Duration {
 			return 0
 		}
 	}
-	due := min(q.nextRelease, q.nextDeadline)
+	due := min(q.nextRelease, q.nextDeadline, q.nextSurvey)
 	if len(q.usable) == 0 && q.waiting.Len() > 0 {
 		due = min(due, q.view.failAt)
-	}
-	if due == never {
-		return block.Forever
 	}
 	return max(due-q.host.sys.Now(), 0)
 }
@@ -189,7 +189,7 @@ func (q *queue) Cancel(match func(*block.Request) bool) {
 	}
 	q.release()
 	for range q.waiting.Len() {
-		if t := q.waiting.Pop(); t.canceled {
+		if t := q.take(); t.canceled {
 			q.finish(t, block.ErrCanceled)
 		} else {
 			q.waiting.Push(t)
@@ -225,6 +225,7 @@ func (q *queue) Close() error {
 func (q *queue) refresh() {
 	for q.view != q.host.view.Load() {
 		q.giveTasks()
+		q.chargeWaiting()
 		for _, l := range q.adopt() {
 			q.reclaim(l)
 		}

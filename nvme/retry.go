@@ -25,6 +25,7 @@ const (
 // retryState is what a request keeps from one attempt to the next.
 type retryState struct {
 	refusals   int
+	refusal    spec.Status // that ended the last attempt, if one did
 	refusedFor time.Duration
 	timeouts   int
 	progress   uint64  // bytes at its start that need not be sent again
@@ -57,7 +58,7 @@ func (q *queue) retry(t *task) {
 		t.avoid = t.failedOn.path
 	}
 	t.progress = t.lastingProgress()
-	t.attempt, t.notBefore = attempt{}, q.now+delay
+	t.attempt, t.notBefore, t.since, t.refusal = attempt{}, q.now+delay, q.now, status
 	q.tally.retries.Add(1)
 	q.waiting.Push(t)
 }

@@ -78,6 +78,7 @@ type Status struct {
 	LateWrites string `json:"late_writes"`
 	// Full is set while writes wait for space on the target. See [Options.WaitForSpace].
 	Full   bool          `json:"full"`
+	Oldest WaitStatus    `json:"oldest"`
 	Paths  []PathStatus  `json:"paths"`
 	Fences []FenceStatus `json:"fences"`
 	Counters
@@ -130,6 +131,7 @@ type tally struct {
 	stalls, stallTime   atomic.Uint64
 	retries, fenceWaits atomic.Uint64
 	copied              [copyReasons]atomic.Uint64
+	survey              atomic.Pointer[survey]
 	_                   [64]byte
 }
 
@@ -141,7 +143,7 @@ func (h *Host) Status() Status {
 	s := Status{
 		Subsystem: h.Subsystem, HostNQN: h.HostNQN, NamespaceID: h.NamespaceID,
 		State: StateLive, Fences: []FenceStatus{}, Counters: h.counters(),
-		Volume: h.Volume, HostID: h.initiator.hostID.String(), Writer: h.writerStatus(), Full: h.full(),
+		Volume: h.Volume, HostID: h.initiator.hostID.String(), Writer: h.writerStatus(), Full: h.full(), Oldest: h.waitStatus(),
 	}
 	for _, p := range h.paths {
 		if !p.removed {

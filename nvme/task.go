@@ -29,6 +29,10 @@ type errand struct {
 	canceled bool
 	stalled  bool // counted as a stall
 	fenced   bool // counted as held by a fence
+	behind   bool // a fence holds it now
+
+	arrived instant
+	since   instant // its waits are booked until then
 
 	retryState
 	attempt
@@ -59,7 +63,7 @@ func (q *queue) newTask(req *block.Request) *task {
 	}
 	t := q.spare[len(q.spare)-1]
 	q.spare = q.spare[:len(q.spare)-1]
-	t.req = req
+	t.req, t.arrived, t.since = req, q.now, q.now
 	return t
 }
 
@@ -100,13 +104,13 @@ func (q *queue) fencedUntil(t *task) instant {
 func (q *queue) hold(t *task) bool {
 	fenced := q.fencedUntil(t)
 	due := max(fenced, t.notBefore)
-	if due <= q.now {
+	if t.behind = fenced > q.now; due <= q.now {
 		return false
 	}
-	if fenced > q.now {
+	if t.behind {
 		t.progress = 0 // the fenced write may land on it
 	}
-	if fenced > q.now && !t.fenced {
+	if t.behind && !t.fenced {
 		t.fenced = true
 		q.tally.fenceWaits.Add(1)
 	}
@@ -119,7 +123,10 @@ func (q *queue) release() {
 	held := q.held
 	q.held, q.nextRelease = held[:0], never
 	for _, t := range held {
-		if t.canceled || !q.hold(t) {
+		if t.behind {
+			q.charge(t, block.WaitFence)
+		}
+		if t.since = q.now; t.canceled || !q.hold(t) {
 			q.waiting.Push(t)
 		}
 	}

@@ -24,6 +24,9 @@ func (s *Status) Health() Health {
 }
 
 func (s *Status) problems() (found []string) {
+	if s.Oldest.Stuck {
+		found = append(found, s.Oldest.describe())
+	}
 	if s.Writer.Problem != "" {
 		found = append(found, s.Writer.Problem)
 	}

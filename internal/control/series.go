@@ -19,8 +19,17 @@ var Metrics = []Metric{
 		k.value(1, s.Target, s.RegMode, s.Version)
 	}, "target", "reg_mode", "version"),
 	oneOf("state", "1 for the state that the storage is in, 0 for the others.", "state",
-		func(s *Status) string { return s.State }, StateLive, StateDegraded, StateConnecting, StateWaiting, StateFailed),
+		func(s *Status) string { return s.State }, StateLive, StateDegraded, StateStuck, StateConnecting, StateWaiting, StateFailed),
 	single(gauge, "healthy", "1 if status finds no problem.", func(s *Status) float64 { return truth(s.Healthy) }),
+	single(gauge, "oldest_request_seconds", "Age of the oldest open request, or 0 below a second.", func(s *Status) float64 { return s.Oldest.Seconds }),
+	oneOf("stuck", "1 for what a request has been waiting for, once that is 10 s old, and 0 for the others.", "cause", func(s *Status) string {
+		if !s.Oldest.Stuck {
+			return ""
+		}
+		return s.Oldest.Cause
+	}, causes...),
+	single(counter, "slow_requests_total", "Requests that took 100 ms or more.", func(s *Status) uint64 { return s.SlowRequests }),
+	single(gauge, "last_error_timestamp_seconds", "Unix time of the last error, or 0.", func(s *Status) float64 { return s.LastError.UnixSeconds }),
 	single(gauge, "size_bytes", "Size of the disk.", func(s *Status) uint64 { return s.Disk.Size }),
 	single(gauge, "attached", "1 while a VM holds the socket.", func(s *Status) float64 { return truth(s.FrontEnd.Attached) }),
 	single(counter, "connections_total", "Front ends that have attached.", func(s *Status) uint64 { return s.FrontEnd.Connections }),

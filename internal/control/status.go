@@ -24,6 +24,7 @@ const (
 	StateDegraded   = "degraded"
 	StateConnecting = "connecting"
 	StateWaiting    = "waiting"
+	StateStuck      = "stuck"
 	StateFailed     = "failed"
 	StateStopped    = "stopped"
 	StateUnknown    = "unknown"
@@ -34,10 +35,15 @@ const (
 type Status struct {
 	Name     string   `json:"name" doc:"The socket's file name, without .sock"`
 	Socket   string   `json:"socket" doc:"Path of the vhost-user socket"`
-	State    string   `json:"state" doc:"Of the storage: live, degraded, connecting, waiting or failed. Without an answer: stopped or unknown"`
+	State    string   `json:"state" doc:"Of the storage: live, degraded, stuck, connecting, waiting or failed. Without an answer: stopped or unknown"`
 	Full     bool     `json:"full" doc:"Whether writes wait for space on the target (--on-enospc wait)"`
 	Healthy  bool     `json:"healthy" doc:"Whether there is no problem"`
 	Problems []string `json:"problems" doc:"What is wrong, in words"`
+
+	Oldest       Oldest     `json:"oldest" doc:"The request that has been open longest"`
+	LastError    LastError  `json:"last_error" doc:"The last error, which may be long past"`
+	SlowRequests uint64     `json:"slow_requests" doc:"Requests that took 100 ms or more"`
+	Incidents    []Incident `json:"incidents" doc:"The latest requests that were slow or failed, oldest first"`
 
 	PID           int     `json:"pid" doc:"Process ID of the sidecar"`
 	Version       string  `json:"version" doc:"Its version"`
@@ -187,9 +193,13 @@ func (s *Status) LivePaths() (n int) {
 // complete judges the health, and makes lists and maps empty rather than null.
 func (s *Status) complete() {
 	s.Name = Name(s.Socket)
+	if s.Oldest.Stuck && (s.State == StateLive || s.State == StateDegraded) {
+		s.State = StateStuck
+	}
 	s.Problems = append(append([]string{}, s.Problems...), s.problems()...)
 	s.Healthy = len(s.Problems) == 0
 	s.Paths, s.Fences = append([]Path{}, s.Paths...), append([]Fence{}, s.Fences...)
+	s.Incidents = append([]Incident{}, s.Incidents...)
 	if s.RegMode == "" {
 		s.RegMode = "none"
 	}

@@ -98,6 +98,8 @@ func Describe(w io.Writer, s *Status) {
 	t.List("  Data", s.describeData()...)
 	t.List("  Limits", s.DescribeLimits()...)
 	t.List("  Requests", s.describeRequests())
+	t.List("  Slow", s.describeIncidents(time.Now())...)
+	t.List("  Last error", s.LastError.Describe(time.Now()))
 	t.List("  Fabric", s.describeFabric()...)
 	_ = t.Flush()
 	if s.Requests == 0 {

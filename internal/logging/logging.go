@@ -96,16 +96,20 @@ func (c *textCore) Write(e zapcore.Entry, fields []zapcore.Field) error {
 	if strings.ContainsFunc(e.Message, unprintable) {
 		e.Message = strconv.Quote(e.Message)
 	}
-	line.WriteString(e.Message)
-	for _, f := range slices.Concat(c.fields, fields) {
+	_, err := io.WriteString(c.out, line.String()+e.Message+formatFields(slices.Concat(c.fields, fields))+"\n")
+	return err
+}
+
+func formatFields(fields []zapcore.Field) string {
+	var line strings.Builder
+	for _, f := range fields {
 		values := zapcore.NewMapObjectEncoder()
 		f.AddTo(values)
 		if v, ok := values.Fields[f.Key]; ok {
 			fmt.Fprintf(&line, " %s=%s", f.Key, format(v))
 		}
 	}
-	_, err := io.WriteString(c.out, line.String()+"\n")
-	return err
+	return line.String()
 }
 
 func unprintable(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }

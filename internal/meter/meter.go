@@ -1,4 +1,5 @@
-// Package meter times the requests of a block device.
+// Package meter times the requests of a block device, knows the age of the oldest, and
+// remembers the latest that were slow or failed.
 //
 // Requests that are submitted together and end together have one latency, so a
 // batch costs one clock reading on the way in, one on the way out, and two atomic
@@ -28,6 +29,9 @@ type Device struct {
 	mu     sync.Mutex
 	open   map[*queue]struct{}
 	closed Latencies // of the queues that are gone
+
+	incidents []Incident
+	slow      uint64
 }
 
 // Wrap times the requests of dev.
@@ -61,8 +65,9 @@ func (d *Device) OpenQueue(w block.Waiter) (block.Queue, error) {
 
 type queue struct {
 	block.Queue
-	dev *Device
-	ops [Ops]struct {
+	dev  *Device
+	ages ages
+	ops  [Ops]struct {
 		ticks  atomic.Uint64
 		counts [Buckets]atomic.Uint64
 	}
@@ -74,8 +79,9 @@ func (q *queue) Submit(reqs []*block.Request) {
 	}
 	now := int64(time.Since(q.dev.epoch))
 	for _, r := range reqs {
-		r.Stamp = now
+		r.Stamp, r.Waits = now, block.Waits{}
 	}
+	q.ages.begin(now, len(reqs))
 	q.Queue.Submit(reqs)
 }
 
@@ -83,17 +89,29 @@ func (q *queue) Poll(done []*block.Request) int {
 	n := q.Queue.Poll(done)
 	if n > 0 {
 		q.record(done[:n])
+	} else if q.ages.idle++; q.ages.idle == idlePolls {
+		q.ages.rest()
 	}
 	return n
+}
+
+func (q *queue) Arm() time.Duration {
+	q.ages.rest()
+	return q.Queue.Arm()
 }
 
 func (q *queue) record(done []*block.Request) {
 	now := int64(time.Since(q.dev.epoch))
 	for len(done) > 0 {
 		op, stamp, n := done[0].Op, done[0].Stamp, 1
-		for n < len(done) && done[n].Stamp == stamp && done[n].Op == op {
-			n++
+		if took := time.Duration(now - stamp); took >= SlowTime || done[0].Err != nil {
+			q.dev.note(done[0], took)
+		} else {
+			for n < len(done) && done[n].Stamp == stamp && done[n].Op == op && done[n].Err == nil {
+				n++
+			}
 		}
+		q.ages.end(stamp, n)
 		ticks := uint64(now-stamp+int64(tick/2)) / uint64(tick)
 		q.ops[op].counts[bucketOf(ticks)].Add(uint64(n))
 		q.ops[op].ticks.Add(ticks * uint64(n))

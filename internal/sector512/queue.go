@@ -168,6 +168,10 @@ func (q *queue) partDone(part *block.Request) {
 	if j.open--; j.open > 0 {
 		return
 	}
+	// Parts wait side by side, so the last one stands for all.
+	for kind := range part.Waits {
+		j.req.Waits[kind] += part.Waits[kind]
+	}
 	if j.reading {
 		q.ready.Push(j)
 	} else {

@@ -3,6 +3,7 @@ package top
 import (
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/mattn/go-runewidth"
 
@@ -106,6 +107,9 @@ func (m *model) summary() string {
 	return fmt.Sprintf("%s   %s   %s IOPS   %s", m.at.Format("15:04:05"), disks, units.FormatCount(iops), units.FormatRate(bytes))
 }
 
+// recentError is for how long an error is shown.
+const recentError = 10 * time.Minute
+
 // notes says below the table why a disk is down or slow.
 func (m *model) notes(s screen) []string {
 	var problems, waits []string
@@ -117,6 +121,9 @@ func (m *model) notes(s screen) []string {
 	for _, r := range m.rows {
 		for _, problem := range r.Problems {
 			problems = append(problems, s.paragraph(healthStyle(r), r.label+": "+problem)...)
+		}
+		if r.LastError.Message != "" && m.at.Sub(r.LastError.Time()) < recentError {
+			waits = append(waits, s.line(faint, r.label+": last error "+r.LastError.Describe(m.at)))
 		}
 		if len(r.Fences) > 0 {
 			waits = append(waits, s.line(faint, r.label+": overlapping writes wait behind "+control.Count(len(r.Fences), "fence", "fences")))
