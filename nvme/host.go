@@ -51,7 +51,9 @@ type Host struct {
 	totals      Counters // those that no worker keeps
 
 	volume      storedVolume
-	recordStale bool // fences have changed since it was stored
+	recordStale bool       // it has changed since it was stored
+	recallable  storedDisk // from the record, until a controller or a VM has come
+	recalled    bool       // the disk was defined from that
 
 	own        ownership
 	reserving  bool // the namespace has reservations, and we use them
@@ -83,7 +85,8 @@ var _ interface {
 } = (*Host)(nil)
 
 // Open connects to the namespace through each dialer. It succeeds if any path
-// does, and keeps trying the others. No other process may use the state file.
+// does, and keeps trying the others. It also succeeds with none if the state file says
+// that a VM is using the disk. No other process may use the state file.
 func Open(ctx context.Context, dialers []Dialer, opts Options) (*Host, error) {
 	return open(ctx, newRealSystem(), dialers, opts)
 }
@@ -150,13 +153,14 @@ func (h *Host) startHelper(loop func(sleeper)) error {
 func (h *Host) firstAttempts(ctx context.Context) error {
 	enough := never
 	err := h.waitFor(ctx, func() instant {
+		recall := h.recall()
 		if !slices.ContainsFunc(h.paths, func(p *path) bool { return !p.tried }) {
 			return 0
 		}
 		if slices.ContainsFunc(h.paths, func(p *path) bool { return p.connects > 0 }) {
 			enough = min(enough, h.sys.Now()+stragglerTime)
 		}
-		return enough
+		return min(enough, recall)
 	})
 	if err != nil {
 		return err
@@ -164,8 +168,8 @@ func (h *Host) firstAttempts(ctx context.Context) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	// Of two paths that lead to different disks, neither is known to be right.
-	if !slices.ContainsFunc(h.paths, func(p *path) bool { return p.connects > 0 }) ||
-		slices.ContainsFunc(h.paths, func(p *path) bool { return errors.Is(p.problem, errOtherNamespace) }) {
+	if !h.recalled && (!slices.ContainsFunc(h.paths, func(p *path) bool { return p.connects > 0 }) ||
+		slices.ContainsFunc(h.paths, func(p *path) bool { return errors.Is(p.problem, errOtherNamespace) })) {
 		return h.problems()
 	}
 	for _, p := range h.paths {
@@ -188,7 +192,7 @@ func (h *Host) problems() error {
 	return errors.Join(all...)
 }
 
-// Ready waits until a path has connected for the first time. Only after
+// Ready waits until the disk is known, from a path or from the state file. Only after
 // [Options.ConnectLater] is there anything to wait for, and until then only Status,
 // Close and the methods that change paths may be called.
 func (h *Host) Ready(ctx context.Context) error {
@@ -197,11 +201,12 @@ func (h *Host) Ready(ctx context.Context) error {
 		if slices.ContainsFunc(h.paths, func(p *path) bool { return p.connects > 0 }) {
 			return 0
 		}
-		if h.loops == 0 {
+		recall := h.recall()
+		if h.loops == 0 && !h.recalled {
 			problems = h.problems()
 			return 0
 		}
-		return never
+		return recall
 	})
 	return errors.Join(err, problems)
 }

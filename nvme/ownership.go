@@ -32,6 +32,7 @@ type ownership struct {
 	running       bool // the VM needs the volume
 	restarting    bool // it still does, but from the next process
 	hungUp        bool
+	stays         bool // a VM has the disk, and expects it from the next process too
 
 	// requested counts changes of the above and of the host ID. The claim loop sets
 	// answered to it when it has done what it can for now.
@@ -134,6 +135,7 @@ func (h *Host) attach(c block.Client) {
 	o := &h.own
 	o.attached, o.client, o.unknownClient, o.restarting, o.hungUp = true, c, false, false, false
 	o.attachments++
+	o.stays, h.recallable, h.recordStale = true, storedDisk{}, true
 	if !h.exclusive() {
 		if o.claim = o.claim.restart(""); h.SingleWriter == SingleWriterOff && !c.ReadOnly && !h.info.ReadOnly {
 			o.claim.VM = token(c.Token).vm() // it may stay when the setting changes
@@ -149,7 +151,7 @@ func (h *Host) attach(c block.Client) {
 func (h *Host) attachUnknown() {
 	if !h.own.attached {
 		h.attach(block.Client{})
-		h.own.unknownClient = true
+		h.own.unknownClient, h.own.stays = true, false
 	}
 }
 
@@ -159,7 +161,7 @@ func (h *Host) Detach(restarting bool) {
 		if !o.attached {
 			return
 		}
-		o.attached, o.restarting = false, restarting && o.running
+		o.attached, o.restarting, o.stays, h.recordStale = false, restarting && o.running, restarting, true
 		if !restarting {
 			o.claim, o.other, o.problem = o.claim.restart(""), "", ""
 		}

@@ -136,6 +136,7 @@ func (h *Host) vet(c *controller) error {
 	}
 	// Its cache may be that of a lost controller, or of a process that crashed.
 	c.hasCached.Store(c.writeback && (c.path.leftCached || c.path.connects == 0 && h.inherited))
+	h.recallable = storedDisk{}
 	h.volume.NamespaceID, h.fenceTime, c.path.joining = c.ns.id, max(h.fenceTime, c.fenceTime), c
 	if watches, _ := h.watched(); len(watches) > 0 {
 		h.noteSighting(watches, c.ref(), unknown) // or its number would not have been given again

@@ -35,6 +35,7 @@ type record struct {
 	Fences    []storedFence `json:"fences"`
 	Volume    storedVolume  `json:"volume,omitzero"`
 	Claim     claim         `json:"writer,omitzero"`
+	Disk      storedDisk    `json:"disk,omitzero"`
 	// Controllers has every one that a write may be open on, or none. Only the host
 	// that connected them can ask about them.
 	Controllers []controllerRef `json:"controllers,omitempty"`
@@ -66,7 +67,7 @@ func (h *Host) snapshot(fences fenceSet) record {
 	r := record{
 		Version: recordVersion, Boot: h.boot, Run: h.run, Clean: !h.inUse || h.own.claim.State == claimWaiting,
 		FenceTime: milliseconds(h.fenceTime), Fences: []storedFence{}, Volume: h.volume, Claim: h.own.claim,
-		Controllers: h.inReach(), HostNQN: h.HostNQN,
+		Controllers: h.inReach(), HostNQN: h.HostNQN, Disk: h.storedDisk(),
 	}
 	now := h.sys.Now()
 	suspended := h.sys.Uptime() - now
@@ -156,6 +157,7 @@ func (h *Host) load() error {
 	}
 	h.fences, h.inherited = s.inherit(h.boot, h.sys.Now(), h.sys.Uptime()), true
 	h.volume, h.own.claim = s.Volume, s.Claim
+	h.noteRecallable(s)
 	if s.HostNQN != h.HostNQN || s.Volume.Subsystem != h.Subsystem {
 		for i := range h.fences {
 			h.fences[i].watch = nil
@@ -193,7 +195,8 @@ func (h *Host) saveClaim() error {
 // after a crash, before a new controller gets any write.
 func (h *Host) saveController() error {
 	return h.saveUnless(func(stored record) bool {
-		return stored.Volume == h.volume && stored.FenceTime >= milliseconds(h.fenceTime) && slices.Equal(stored.Controllers, h.inReach())
+		return stored.Volume == h.volume && stored.Disk == h.storedDisk() &&
+			stored.FenceTime >= milliseconds(h.fenceTime) && slices.Equal(stored.Controllers, h.inReach())
 	})
 }
 
