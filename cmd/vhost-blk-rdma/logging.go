@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
@@ -11,6 +12,9 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/logging"
 )
+
+// logPatience is how long an exit waits for the log's reader.
+const logPatience = 2 * time.Second
 
 // logFlags chooses what is logged, and in what form.
 type logFlags struct {
@@ -24,13 +28,14 @@ func (f *logFlags) register(fs *pflag.FlagSet) {
 	choiceVar(fs, &f.format, "log-format", "`FORMAT` of the log: text or json", "text", "json")
 }
 
-// logger writes to standard error.
-func (f *logFlags) logger() (*zap.Logger, error) {
+// logger writes to standard error, by way of a buffer that the caller closes.
+func (f *logFlags) logger() (*zap.Logger, *logging.Buffer) {
 	style := logging.JSON
 	if f.format == "text" {
 		style = logging.StyleFor(os.Stderr)
 	}
-	return logging.New(os.Stderr, style, f.level), nil
+	buffer := logging.NewBuffer(logging.Stderr(), style)
+	return logging.New(buffer, style, f.level), buffer
 }
 
 type levelFlag struct{ zap.AtomicLevel }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/logging"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/settings"
 )
 
@@ -122,7 +123,10 @@ func report(err error) int {
 	case errors.As(err, &code):
 		return int(code)
 	}
-	fmt.Fprintf(os.Stderr, "%s: %s\n", program, strings.ReplaceAll(err.Error(), "\n", "; "))
+	// Standard error may be a full pipe, which must not keep a service from restarting.
+	out := logging.NewBuffer(logging.Stderr(), logging.Plain)
+	fmt.Fprintf(out, "%s: %s\n", program, strings.ReplaceAll(err.Error(), "\n", "; "))
+	out.Close(logPatience)
 	if errors.As(err, new(usageError)) {
 		return 2
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/layer"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/localdisk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/logging"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sector512"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/target"
@@ -108,13 +109,11 @@ func (f *serveFlags) run(ctx context.Context, fs *pflag.FlagSet, args []string) 
 	}
 	// A log reader that goes away must not take the disk with it.
 	signal.Ignore(syscall.SIGPIPE)
-	log, err := f.control.log.logger()
-	if err != nil {
-		return err
-	}
-	s := &sidecar{flags: f, log: log}
+	log, logBuffer := f.control.log.logger()
+	defer logBuffer.Close(logPatience)
+	s := &sidecar{flags: f, log: log, logBuffer: logBuffer}
 	defer s.close()
-	err = s.run(ctx)
+	err := s.run(ctx)
 	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 		return nil
 	}
@@ -127,6 +126,8 @@ type sidecar struct {
 	log     *zap.Logger
 	workers int
 	name    string // the first URL, or the file
+
+	logBuffer *logging.Buffer
 
 	socket endpoint
 	fabric *fabric // nil for a local disk
@@ -162,7 +163,7 @@ func (s *sidecar) run(ctx context.Context) (err error) {
 		s.disk.Device = s.fabric.host
 	}
 
-	steering := f.control.wrap(&s.disk, s.log)
+	steering := f.control.wrap(&s.disk, s.log, s.logBuffer)
 	if steering.describe = s.describe; s.fabric != nil {
 		steering.planPaths = s.fabric.planPaths
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/logging"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/meter"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/settings"
@@ -60,9 +61,10 @@ func (metricsFlag) Type() string { return "address" }
 
 // steering is the sidecar as the control socket sees it.
 type steering struct {
-	flags    *controlFlags
-	log      *zap.Logger
-	throttle *throttle.Device
+	flags     *controlFlags
+	log       *zap.Logger
+	logBuffer *logging.Buffer
+	throttle  *throttle.Device
 	// device is the disk to serve: the one given, limited and timed.
 	device *meter.Device
 
@@ -73,8 +75,8 @@ type steering struct {
 	planPaths func(add, remove []string) (func() error, error)
 }
 
-func (f *controlFlags) wrap(dev block.Device, log *zap.Logger) *steering {
-	s := &steering{flags: f, log: log, throttle: throttle.Wrap(dev)}
+func (f *controlFlags) wrap(dev block.Device, log *zap.Logger, logBuffer *logging.Buffer) *steering {
+	s := &steering{flags: f, log: log, logBuffer: logBuffer, throttle: throttle.Wrap(dev)}
 	s.device = meter.Wrap(s.throttle)
 	s.setLimits(f.limits.limits)
 	return s
@@ -101,11 +103,12 @@ func (s *steering) start(socket string) (stop func(), err error) {
 func (s *steering) Status() control.Status {
 	throttled := s.throttle.Stats()
 	status := control.Status{
-		State:        control.StateLive,
-		LogLevel:     s.flags.log.level.String(),
-		Limits:       map[string]throttle.Limit{},
-		Throttled:    throttled.Delayed,
-		ThrottledNow: throttled.Waiting,
+		State:           control.StateLive,
+		LogLevel:        s.flags.log.level.String(),
+		LogLinesDropped: s.logBuffer.Dropped(),
+		Limits:          map[string]throttle.Limit{},
+		Throttled:       throttled.Delayed,
+		ThrottledNow:    throttled.Waiting,
 	}
 	for kind, limit := range s.throttle.Limits() {
 		if limit.Rate > 0 {

@@ -21,6 +21,7 @@ var Metrics = []Metric{
 	oneOf("state", "1 for the state that the storage is in, 0 for the others.", "state",
 		func(s *Status) string { return s.State }, StateLive, StateDegraded, StateConnecting, StateWaiting, StateFailed),
 	single(gauge, "healthy", "1 if status finds no problem.", func(s *Status) float64 { return truth(s.Healthy) }),
+	single(counter, "log_lines_dropped_total", "Log lines lost because standard error was full or closed.", func(s *Status) uint64 { return s.LogLinesDropped }),
 	single(gauge, "size_bytes", "Size of the disk.", func(s *Status) uint64 { return s.Disk.Size }),
 	single(gauge, "attached", "1 while a VM holds the socket.", func(s *Status) float64 { return truth(s.FrontEnd.Attached) }),
 	single(counter, "connections_total", "Front ends that have attached.", func(s *Status) uint64 { return s.FrontEnd.Connections }),

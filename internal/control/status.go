@@ -44,6 +44,8 @@ type Status struct {
 	UptimeSeconds float64 `json:"uptime_seconds" doc:"Time since it started"`
 	LogLevel      string  `json:"log_level" doc:"Least level that it logs"`
 
+	LogLinesDropped uint64 `json:"log_lines_dropped" doc:"Log lines lost because standard error was full or closed"`
+
 	Target   string   `json:"target" doc:"The first target's URL, or the file"`
 	HostNQN  string   `json:"host_nqn" doc:"The name that targets know this host by"`
 	HostID   string   `json:"host_id" doc:"The host ID that this sidecar's connections use"`

@@ -2,6 +2,7 @@
 package logging
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -57,6 +58,16 @@ func New(w io.Writer, style Style, level zapcore.LevelEnabler) *zap.Logger {
 	config := zap.NewProductionEncoderConfig()
 	config.TimeKey, config.EncodeTime = "time", zapcore.RFC3339NanoTimeEncoder
 	return zap.New(zapcore.NewCore(zapcore.NewJSONEncoder(config), out, level))
+}
+
+// dropNotice words the line that stands for those that were lost. It is written
+// whatever the log level.
+func dropNotice(style Style) func(dropped uint64) []byte {
+	return func(dropped uint64) []byte {
+		var line bytes.Buffer
+		New(&line, style, zap.WarnLevel).Warn("log lines were lost; check the program or file that takes standard error", zap.Uint64("dropped", dropped))
+		return line.Bytes()
+	}
 }
 
 type textCore struct {

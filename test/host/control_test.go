@@ -107,6 +107,9 @@ func TestSettingsMetricsAndLogs(t *testing.T) {
 	steer(t, disk, 0, "log level: debug", "set", "--log-level", "DEBUG")
 	disk.WaitLog("log level changed")
 	disk.Write(0, 1)
+	// The log is written in the background, and in order.
+	steer(t, disk, 0, "iops 2000000", "set", "--iops", "2m")
+	disk.WaitLog(`"iops":"2000000"`)
 	before := disk.Log()
 	for block := range uint64(99) {
 		disk.Write(block, 1)

@@ -1,0 +1,135 @@
+//go:build e2e
+
+package host
+
+import (
+	"bufio"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
+)
+
+// wrap has a sidecar start by way of a shell command, in which "$@" stands for it.
+func wrap(t *testing.T, s *rig.Sidecar, command string) {
+	t.Helper()
+	script := filepath.Join(rig.Dir(t), "sidecar")
+	// The rig and status run the same program, and need no wrapping.
+	text := fmt.Sprintf("#!/bin/sh\n[ \"$1\" = --socket-path ] || exec '%s' \"$@\"\nset -- '%[1]s' \"$@\"\nexec %s\n", s.Binary, command)
+	if err := os.WriteFile(script, []byte(text), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	s.Binary = script
+}
+
+// logToFullPipe gives a sidecar a log with no room, and returns its only reader.
+func logToFullPipe(t *testing.T, s *rig.Sidecar) *os.File {
+	t.Helper()
+	path := filepath.Join(rig.Dir(t), "log")
+	if err := unix.Mkfifo(path, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	fd, err := unix.Open(path, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for err == nil {
+		_, err = unix.Write(fd, []byte("\n"))
+	}
+	pipe := os.NewFile(uintptr(fd), path)
+	t.Cleanup(func() { pipe.Close() })
+	wrap(t, s, `"$@" 2>'`+path+`'`)
+	return pipe
+}
+
+func TestAFullLogStopsNothing(t *testing.T) {
+	storage := newFakeStorage(t, 2, nil)
+	sidecar := rig.NewSidecar(t, storage.flags("--fence-time", "100ms")...)
+	pipe := logToFullPipe(t, sidecar)
+	sidecar.Start()
+	disk := faultrig.Attach(t, sidecar)
+	load := disk.StartLoad(frontend.Load{Seed: 1})
+	for _, port := range storage.ports {
+		disk.UntilLive(2)
+		port.Down()
+		disk.UntilLive(1)
+		load.Advance(100)
+		port.Up()
+	}
+	load.Finish(storage)
+
+	client := control.NewClient(disk.Socket)
+	for n, dropped := 1, uint64(0); dropped == 0; n++ {
+		change := control.Change{Limits: map[string]string{}}
+		for _, name := range []string{"iops", "read-iops", "write-iops"} {
+			change.Limits[name] = fmt.Sprintf("%d,burst=999999999999,for=1h", 1_000_000_000+n)
+		}
+		status, err := client.Apply(t.Context(), change)
+		disk.Must(err)
+		if dropped = status.LogLinesDropped; n > 50_000 {
+			t.Fatal("no line counts as dropped")
+		}
+	}
+	disk.Must(pipe.SetReadDeadline(time.Now().Add(rig.Patience)))
+	for lines := bufio.NewReader(pipe); ; {
+		line, err := lines.ReadString('\n')
+		if disk.Must(err); strings.Contains(line, " dropped=") {
+			break
+		}
+	}
+}
+
+func TestAFullLogDelaysNoExit(t *testing.T) {
+	serving := rig.NewSidecar(t, "--target", "null:1G")
+	logToFullPipe(t, serving)
+	serving.Start()
+	if code := serving.Stop(); code != 0 {
+		t.Errorf("exit code %d after SIGTERM", code)
+	}
+	for want, args := range map[int][]string{1: {"--blk-file", "/nowhere/disk"}, 2: {"--no-such-flag"}} {
+		failing := rig.NewSidecar(t, args...)
+		logToFullPipe(t, failing)
+		failing.Launch()
+		if code := failing.Wait(); code != want {
+			t.Errorf("%q: exit code %d, want %d", args, code, want)
+		}
+	}
+}
+
+func TestAClosedLogEndsNothing(t *testing.T) {
+	sidecar := rig.NewSidecar(t, "--target", "null:1G")
+	pipe := logToFullPipe(t, sidecar)
+	sidecar.Start()
+	pipe.Close()
+	disk := faultrig.Attach(t, sidecar)
+	disk.Until("lines to count as dropped", func(s control.Status) bool { return s.LogLinesDropped > 0 })
+	disk.Write(0, 1)
+	if code := disk.Stop(); code != 0 {
+		t.Errorf("exit code %d after SIGTERM", code)
+	}
+}
+
+func TestTheLogComesOutBeforeAFatalError(t *testing.T) {
+	sidecar := rig.NewSidecar(t, "--blk-file", rig.File(t, 1<<20+1), "--serial", strings.Repeat("s", 21))
+	pipe := logToFullPipe(t, sidecar)
+	sidecar.Launch()
+	if err := pipe.SetReadDeadline(time.Now().Add(rig.Patience)); err != nil {
+		t.Fatal(err)
+	}
+	var log strings.Builder
+	for lines := bufio.NewScanner(pipe); !strings.Contains(log.String(), "shorten it") && lines.Scan(); {
+		log.Write(lines.Bytes())
+	}
+	if text := log.String(); !strings.Contains(text, "partial block") || !strings.Contains(text, "shorten it") {
+		t.Errorf("the log has %q", text)
+	}
+}
