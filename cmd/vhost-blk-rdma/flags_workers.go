@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -48,6 +47,10 @@ type cpuList []int
 
 func (l *cpuList) Set(text string) error {
 	const mostCPUs = 1024 // in an affinity mask
+	if strings.Count(text, ",") >= mostCPUs {
+		return fmt.Errorf("list at most %d CPUs or ranges, such as 2,4-7", mostCPUs)
+	}
+	var listed [mostCPUs]bool
 	*l = nil
 	for part := range strings.SplitSeq(text, ",") {
 		from, to, ranged := strings.Cut(part, "-")
@@ -60,8 +63,8 @@ func (l *cpuList) Set(text string) error {
 			return fmt.Errorf("use CPU numbers below %d and ranges of them, such as 2,4-7", mostCPUs)
 		}
 		for cpu := first; cpu <= last; cpu++ {
-			if !slices.Contains(*l, cpu) {
-				*l = append(*l, cpu)
+			if !listed[cpu] {
+				*l, listed[cpu] = append(*l, cpu), true
 			}
 		}
 	}

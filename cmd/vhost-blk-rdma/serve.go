@@ -104,7 +104,18 @@ func (f *serveFlags) run(ctx context.Context, fs *pflag.FlagSet, args []string) 
 		fmt.Println(program, versionText())
 		return nil
 	}
-	if err := errors.Join(noArguments(args), loadSettings(fs)); err != nil {
+	if err := noArguments(args); err != nil {
+		return err
+	}
+	err := f.serve(ctx, fs)
+	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+		return nil
+	}
+	return err
+}
+
+func (f *serveFlags) serve(ctx context.Context, fs *pflag.FlagSet) error {
+	if _, err := interruptible(ctx, func() (any, error) { return nil, loadSettings(fs) }); err != nil {
 		return err
 	}
 	// A log reader that goes away must not take the disk with it.
@@ -113,11 +124,7 @@ func (f *serveFlags) run(ctx context.Context, fs *pflag.FlagSet, args []string) 
 	defer logBuffer.Close(logPatience)
 	s := &sidecar{flags: f, log: log, logBuffer: logBuffer}
 	defer s.close()
-	err := s.run(ctx)
-	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
-		return nil
-	}
-	return err
+	return s.run(ctx)
 }
 
 // sidecar is the serving process.
@@ -149,7 +156,7 @@ func (s *sidecar) run(ctx context.Context) (err error) {
 	if s.workers, err = f.workers.workers(); err != nil {
 		return err
 	}
-	if err := s.chooseDisk(); err != nil {
+	if err := s.chooseDisk(ctx); err != nil {
 		return err
 	}
 	if s.socket, err = f.socket.open(); err != nil {
@@ -188,7 +195,7 @@ func (s *sidecar) run(ctx context.Context) (err error) {
 }
 
 // chooseDisk opens a local disk, or prepares one on a fabric.
-func (s *sidecar) chooseDisk() (err error) {
+func (s *sidecar) chooseDisk(ctx context.Context) (err error) {
 	f := s.flags
 	var urls []target.URL
 	for _, text := range f.targets {
@@ -217,7 +224,9 @@ func (s *sidecar) chooseDisk() (err error) {
 		s.disk.Device, err = localdisk.OpenNull(urls[0].NullSize)
 	default:
 		s.name = urls[0].String()
-		if s.fabric, err = f.fabric.prepare(urls, s.workers, f.readOnly, s.log); err == nil {
+		// A key may come from a pipe.
+		s.fabric, err = interruptible(ctx, func() (*fabric, error) { return f.fabric.prepare(urls, s.workers, f.readOnly, s.log) })
+		if err == nil {
 			s.closers = append(s.closers, s.fabric)
 		}
 		return err

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -27,6 +29,8 @@ func TestWrongUsageIsRefusedBeforeAnythingConnects(t *testing.T) {
 		"above zero":             {"--target", a, "--keep-alive-tmo", "0"},
 		"use at most 1h":         {"--target", a, "--fence-time", "2h"},
 		"such as 2,4-7":          {"--target", a, "--cpus", "3-1"},
+		"at most 1024 CPUs":      {"--target", a, "--cpus", strings.Repeat("0-1023,", 15_000) + "0"},
+		"not a regular file":     {"--config", "/dev/zero"},
 		"octal":                  {"--target", a, "--socket-mode", "rw"},
 		"writethrough":           {"--target", a, "--cache", "none"},
 		"not the key itself":     {"--target", a, "--dhchap-secret-file", key},
@@ -41,6 +45,25 @@ func TestWrongUsageIsRefusedBeforeAnythingConnects(t *testing.T) {
 	}
 	if left, _ := os.ReadDir(dir); len(left) > 0 {
 		t.Errorf("left behind: %v", left)
+	}
+}
+
+func TestAStopEndsTheWaitForAKeyFromAPipe(t *testing.T) {
+	dir := t.TempDir()
+	key := filepath.Join(dir, "key")
+	if err := syscall.Mkfifo(key, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	ctx, stop := context.WithCancel(t.Context())
+	go func() {
+		defer stop()
+		// This returns once the sidecar has the other end.
+		if writer, err := os.OpenFile(key, os.O_WRONLY, 0); err == nil {
+			context.AfterFunc(t.Context(), func() { writer.Close() })
+		}
+	}()
+	if err := run(ctx, []string{"--socket-path", filepath.Join(dir, "s"), "--target", "nvme+tcp://127.0.0.1:1/a", "--dhchap-secret-file", key}); err != nil {
+		t.Error(err)
 	}
 }
 

@@ -9,13 +9,19 @@ import (
 	"strings"
 	"unicode"
 
+	"golang.org/x/sys/unix"
 	"golang.org/x/text/encoding"
 	textunicode "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
 
-// maxFile keeps a disk image that was named by mistake from being read.
-const maxFile = 1 << 20
+const (
+	// maxFile keeps a disk image that was named by mistake from being read.
+	maxFile = 1 << 20
+	// maxSettings bounds the lines that are not comments, each word of which may be
+	// compared with the name of every flag.
+	maxSettings = 64 << 10
+)
 
 // entry is one setting, as it was written.
 type entry struct {
@@ -36,7 +42,13 @@ func readFile(path string) ([]entry, error) {
 }
 
 func readLimited(path string) ([]byte, error) {
-	f, err := os.Open(path)
+	// Look first: opening a FIFO or a terminal can block, or has effects.
+	if info, err := os.Stat(path); err != nil {
+		return nil, err
+	} else if !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a regular file; put the settings in one, or give them as flags or variables", path)
+	}
+	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -57,9 +69,13 @@ func parse(name string, data []byte) ([]entry, error) {
 		return nil, fmt.Errorf("%s is not a text file; save it as UTF-8", name)
 	}
 	var entries []entry
+	size := 0
 	for i, line := range strings.Split(text, "\n") {
 		if line = trim(line); line == "" || line[0] == '#' || line[0] == ';' {
 			continue
+		}
+		if size += len(line); size > maxSettings {
+			return nil, fmt.Errorf("%s:%d: the settings come to over 64 KiB; check that this is the right file", name, i+1)
 		}
 		e, err := parseLine(line)
 		e.where = fmt.Sprintf("%s:%d", name, i+1)

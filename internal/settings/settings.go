@@ -170,6 +170,6 @@ func Reason(err error) error {
 	case strings.Contains(reason.Error(), strings.TrimSpace(value)) && len(value) > 1:
 		return reason
 	default:
-		return fmt.Errorf("%q is not valid: %w", value, reason)
+		return fmt.Errorf("%.200q is not valid: %w", value, reason)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"unicode/utf16"
 
@@ -105,23 +106,24 @@ func TestFlagBeatsVariableBeatsFile(t *testing.T) {
 
 func TestErrors(t *testing.T) {
 	for text, want := range map[string]string{
-		"\r\n# x\r\nsoket_path = /a":   `d.conf:3: unknown key "soket_path"; the nearest known key is socket-path`,
-		"readonly":                     `d.conf:1: unknown key "readonly"; the nearest known key is read-only`,
-		"workers = 1\nWORKERS = 2":     "d.conf:2: workers has another value at d.conf:1",
-		"workers = many":               `d.conf:1: workers: "many" is not a whole number`,
-		"pin-budget = 1,5G":            `d.conf:1: pin-budget: "1,5G" is not a size`,
-		"read-only = maybe":            `d.conf:1: read-only: write yes or no, not "maybe"`,
-		"read-only =":                  "d.conf:1: read-only: the value is missing",
-		"serial":                       "d.conf:1: serial: the value is missing",
-		`serial = "a`:                  `d.conf:1: the closing " is missing`,
-		`target = "a" "b"`:             "d.conf:1: text follows the closing quote",
-		`--serial a \`:                 "d.conf:1: a line cannot be continued",
-		"[disk]":                       "d.conf:1: a settings file has no sections",
-		"= 1":                          "d.conf:1: the key is missing",
-		"nvme+rdma://h/nqn":            "d.conf:1: a URL needs its key",
-		"config = other.conf":          "d.conf:1: one settings file cannot name another",
-		"\x00\x01":                     "d.conf is not a text file",
-		strings.Repeat("#", maxFile+1): "d.conf is over 1 MiB",
+		"\r\n# x\r\nsoket_path = /a":            `d.conf:3: unknown key "soket_path"; the nearest known key is socket-path`,
+		"readonly":                              `d.conf:1: unknown key "readonly"; the nearest known key is read-only`,
+		"workers = 1\nWORKERS = 2":              "d.conf:2: workers has another value at d.conf:1",
+		"workers = many":                        `d.conf:1: workers: "many" is not a whole number`,
+		"pin-budget = 1,5G":                     `d.conf:1: pin-budget: "1,5G" is not a size`,
+		"read-only = maybe":                     `d.conf:1: read-only: write yes or no, not "maybe"`,
+		"read-only =":                           "d.conf:1: read-only: the value is missing",
+		"serial":                                "d.conf:1: serial: the value is missing",
+		`serial = "a`:                           `d.conf:1: the closing " is missing`,
+		`target = "a" "b"`:                      "d.conf:1: text follows the closing quote",
+		`--serial a \`:                          "d.conf:1: a line cannot be continued",
+		"[disk]":                                "d.conf:1: a settings file has no sections",
+		"= 1":                                   "d.conf:1: the key is missing",
+		"nvme+rdma://h/nqn":                     "d.conf:1: a URL needs its key",
+		"config = other.conf":                   "d.conf:1: one settings file cannot name another",
+		"\x00\x01":                              "d.conf is not a text file",
+		strings.Repeat("serial = -a\n", 10_000): "d.conf:5958: the settings come to over 64 KiB",
+		strings.Repeat("#", maxFile+1):          "d.conf is over 1 MiB",
 	} {
 		if _, err := load(t, text, nil); err == nil || !strings.HasPrefix(err.Error(), want) {
 			t.Errorf("%.40q: got %v, want %s", text, err, want)
@@ -133,6 +135,18 @@ func TestErrors(t *testing.T) {
 	missing := filepath.Join(t.TempDir(), "missing")
 	if _, err := load(t, "", nil, "--config", missing); err == nil || !strings.Contains(err.Error(), missing+": no such file") {
 		t.Errorf("missing file: %v", err)
+	}
+}
+
+func TestOnlyARegularFileIsRead(t *testing.T) {
+	dir := t.TempDir()
+	if err := syscall.Mkfifo(dir+"/fifo", 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for _, path := range []string{dir + "/fifo", "/dev/zero", dir} {
+		if _, err := readFile(path); err == nil || !strings.Contains(err.Error(), "not a regular file") {
+			t.Errorf("%s: got %v", path, err)
+		}
 	}
 }
 
