@@ -35,7 +35,7 @@ func describeProgram() manual.Program {
 		ExitCodes: []manual.Item{
 			{Term: "0", Text: "Success. For status: every disk is healthy."},
 			{Term: "1", Text: "A failure, with one line that names the cause. For status: a disk cannot serve, its VM waits for the volume, or its sidecar does not answer. For doctor: a check failed."},
-			{Term: "2", Text: "Wrong usage: a bad flag, argument or setting."},
+			{Term: "2", Text: "Wrong usage: a bad flag, argument or setting. A crash never gives this code: it ends with SIGABRT."},
 			{Term: "3", Text: "For status only: every disk serves, but one has a path down."},
 		},
 		Environment: []manual.Item{

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -73,6 +74,9 @@ func noArguments(args []string) error {
 }
 
 func main() {
+	// A panic or a fatal runtime error then ends in SIGABRT. Go's default is exit
+	// code 2, which tells a service manager that a restart is of no use.
+	debug.SetTraceback("crash")
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	// A second Ctrl-C ends the wait for storage. That counts as a crash, which is safe.
 	context.AfterFunc(ctx, func() { signal.Reset(syscall.SIGINT) })
