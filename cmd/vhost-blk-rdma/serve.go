@@ -115,14 +115,21 @@ func (f *serveFlags) run(ctx context.Context, fs *pflag.FlagSet, args []string) 
 }
 
 func (f *serveFlags) serve(ctx context.Context, fs *pflag.FlagSet) error {
+	// A SIGHUP during the start waits here for the control socket to open.
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
 	if _, err := interruptible(ctx, func() (any, error) { return nil, loadSettings(fs) }); err != nil {
+		return err
+	}
+	urls, err := f.checkDisk()
+	if err != nil {
 		return err
 	}
 	// A log reader that goes away must not take the disk with it.
 	signal.Ignore(syscall.SIGPIPE)
 	log, logBuffer := f.control.log.logger()
 	defer logBuffer.Close(logPatience)
-	s := &sidecar{flags: f, log: log, logBuffer: logBuffer}
+	s := &sidecar{flags: f, log: log, logBuffer: logBuffer, settings: newReading(fs, urls), hangups: hangups}
 	defer s.close()
 	return s.run(ctx)
 }
@@ -135,6 +142,8 @@ type sidecar struct {
 	name    string // the first URL, or the file
 
 	logBuffer *logging.Buffer
+	settings  reading // at the start
+	hangups   <-chan os.Signal
 
 	socket endpoint
 	fabric *fabric // nil for a local disk
@@ -163,6 +172,8 @@ func (s *sidecar) run(ctx context.Context) (err error) {
 		return err
 	}
 	s.closers = append(s.closers, s.socket)
+	start := beginServiceStart(s.socket.path)
+	defer start.end(ctx)
 	if s.fabric != nil {
 		if err := s.fabric.connect(ctx, s.socket.path, f.stopTimeout+closingTime); err != nil {
 			return err
@@ -171,7 +182,10 @@ func (s *sidecar) run(ctx context.Context) (err error) {
 	}
 
 	steering := f.control.wrap(&s.disk, s.log, s.logBuffer)
+	reloader := &reloader{steering: steering, applied: s.settings}
+	steering.reload = reloader.reload
 	if steering.describe = s.describe; s.fabric != nil {
+		reloader.keys = &f.fabric.host
 		steering.planPaths = s.fabric.planPaths
 	}
 	// The control socket appears when the disk can serve, unless that may take long.
@@ -181,7 +195,7 @@ func (s *sidecar) run(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	stop, err := steering.start(s.socket.path)
+	stop, err := steering.start(s.socket.path, s.hangups)
 	if err != nil {
 		return err
 	}
@@ -191,35 +205,47 @@ func (s *sidecar) run(ctx context.Context) (err error) {
 			return err
 		}
 	}
+	start.succeeded()
 	return s.serve(ctx)
 }
 
-// chooseDisk opens a local disk, or prepares one on a fabric.
-func (s *sidecar) chooseDisk(ctx context.Context) (err error) {
-	f := s.flags
-	var urls []target.URL
+// checkDisk checks the flags that name the disk, and returns its URLs.
+func (f *serveFlags) checkDisk() (urls []target.URL, err error) {
 	for _, text := range f.targets {
 		u, err := target.Parse(text)
 		if err != nil {
-			return usageError{err}
+			return nil, usageError{err}
 		}
 		urls = append(urls, u)
 	}
 	switch size := f.blockSize; {
 	case size != 0 && (size < 512 || size > 64*units.KiB || size&(size-1) != 0):
-		return usagef("--logical-block-size takes a power of two from 512 to 64K, usually 512 or 4096, not %d", size)
+		return nil, usagef("--logical-block-size takes a power of two from 512 to 64K, usually 512 or 4096, not %d", size)
 	case len(urls) == 0 && f.file == "":
-		return usagef("name a disk with --target URL or --blk-file FILE; see %s --help", program)
+		return nil, usagef("name a disk with --target URL or --blk-file FILE; see %s --help", program)
 	case len(urls) > 0 && f.file != "":
-		return usagef("give --target or --blk-file, not both")
+		return nil, usagef("give --target or --blk-file, not both")
 	case f.fabric.volume.singleWriter == "require" && (f.file != "" || urls[0].Transport == target.Null):
-		return usagef("--single-writer require needs a target's reservations, which a file or a null disk lacks; drop it, and a file is still locked")
+		return nil, usagef("--single-writer require needs a target's reservations, which a file or a null disk lacks; drop it, and a file is still locked")
+	}
+	return urls, nil
+}
+
+// onFabric tells paths to a target from a null disk, and from no URL at all.
+func onFabric(urls []target.URL) bool {
+	return len(urls) > 1 || len(urls) == 1 && urls[0].Transport != target.Null
+}
+
+// chooseDisk opens a local disk, or prepares one on a fabric.
+func (s *sidecar) chooseDisk(ctx context.Context) (err error) {
+	f, urls := s.flags, s.settings.urls
+	switch {
 	case f.file != "":
 		s.name, _ = filepath.Abs(f.file)
 		s.disk.Device, err = localdisk.OpenFile(f.file, localdisk.Options{
-			ReadOnly: f.readOnly, Shared: f.fabric.volume.singleWriter == "off", BlockSize: uint32(size), Logger: s.log,
+			ReadOnly: f.readOnly, Shared: f.fabric.volume.singleWriter == "off", BlockSize: uint32(f.blockSize), Logger: s.log,
 		})
-	case len(urls) == 1 && urls[0].Transport == target.Null:
+	case !onFabric(urls):
 		s.name = urls[0].String()
 		s.disk.Device, err = localdisk.OpenNull(urls[0].NullSize)
 	default:
@@ -269,8 +295,7 @@ func (s *sidecar) serve(ctx context.Context) error {
 	info, server := s.disk.Info(), s.server.Load()
 	s.log.Info("ready", zap.String("socket", s.socket.path), zap.String("disk", s.name),
 		zap.String("size", units.FormatSize(info.Size)), zap.Uint32("block_size", info.BlockSize), zap.Int("pid", os.Getpid()))
-	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
-	defer context.AfterFunc(ctx, func() { _, _ = daemon.SdNotify(false, daemon.SdNotifyStopping) })()
+	defer context.AfterFunc(ctx, func() { notify(daemon.SdNotifyStopping) })()
 	if s.socket.listener != nil {
 		return server.Serve(ctx, s.socket.listener)
 	}

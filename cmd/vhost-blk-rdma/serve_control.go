@@ -6,6 +6,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"sync/atomic"
 
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
@@ -73,6 +74,9 @@ type steering struct {
 	// planPaths checks a change of paths, and returns the step that makes it.
 	// It is nil for a disk with no fabric.
 	planPaths func(add, remove []string) (func() error, error)
+	// reload applies the edits of the settings file, and sets restartNeeded.
+	reload        func() error
+	restartNeeded atomic.Pointer[[]string]
 }
 
 func (f *controlFlags) wrap(dev block.Device, log *zap.Logger, logBuffer *logging.Buffer) *steering {
@@ -82,8 +86,9 @@ func (f *controlFlags) wrap(dev block.Device, log *zap.Logger, logBuffer *loggin
 	return s
 }
 
-// start opens the control socket beside the given one, and the metrics port.
-func (s *steering) start(socket string) (stop func(), err error) {
+// start opens the control socket beside the given one, and the metrics port. It
+// reloads the settings at each signal from hangups.
+func (s *steering) start(socket string, hangups <-chan os.Signal) (stop func(), err error) {
 	server, err := control.Start(socket, s, s.log)
 	if err != nil {
 		return nil, err
@@ -96,7 +101,21 @@ func (s *steering) start(socket string) (stop func(), err error) {
 		}
 		s.log.Info("serving metrics", zap.String("url", "http://"+address.String()+"/metrics"))
 	}
-	return server.Close, nil
+	stopped := make(chan struct{})
+	go func() {
+		for {
+			select {
+			case <-hangups:
+				_ = server.Apply(control.Change{Reload: true}) // it logs its errors
+			case <-stopped:
+				return
+			}
+		}
+	}()
+	return func() {
+		close(stopped)
+		server.Close()
+	}, nil
 }
 
 // Status implements [control.Sidecar].
@@ -115,12 +134,25 @@ func (s *steering) Status() control.Status {
 			status.Limits[throttle.Kind(kind).String()] = limit
 		}
 	}
+	if names := s.restartNeeded.Load(); names != nil {
+		status.RestartNeeded = *names
+	}
 	s.describe(&status, s.device.Latencies())
 	return status
 }
 
-// Apply implements [control.Sidecar]. It checks all of a change before it makes any.
-func (s *steering) Apply(change control.Change) (err error) {
+// Apply implements [control.Sidecar].
+func (s *steering) Apply(change control.Change) error {
+	if change.Reload {
+		if err := s.reload(); err != nil {
+			return err
+		}
+	}
+	return s.change(change)
+}
+
+// change checks all of a change before it makes any.
+func (s *steering) change(change control.Change) (err error) {
 	limits, level := s.throttle.Limits(), s.flags.log.level.Level()
 	for _, name := range slices.Sorted(maps.Keys(change.Limits)) {
 		if err := limits.Set(name, change.Limits[name]); err != nil {

@@ -18,7 +18,7 @@ func setCommand() command {
 		name:     "set",
 		synopsis: "DISK FLAG...",
 		summary:  "Change the limits, log level or paths of a running disk",
-		details:  "A change lasts until the sidecar restarts; to keep it, put it in the disk's settings file too.",
+		details:  "A change lasts until the sidecar restarts, or reloads an edit of the same setting; to keep it, put it in the disk's settings file too.",
 		examples: []string{
 			program + " set vm1 --write-iops 2k,burst=10k,for=30s --bandwidth off",
 			program + " set vm1 --add-path nvme+tcp://192.0.2.2/" + exampleVolume,
@@ -35,6 +35,7 @@ func setCommand() command {
 			fs.VarPF(level, "log-level", "", "least `LEVEL` to log: debug, info, warn or error").DefValue = ""
 			fs.StringArrayVar(&change.AddPaths, "add-path", nil, "connect to the same namespace by this `URL` too")
 			fs.StringArrayVar(&change.RemovePaths, "remove-path", nil, "drop a path, named by its `URL` or its address")
+			fs.BoolVar(&change.Reload, "reload", false, "apply the edits of the settings file and check the keys, as SIGHUP does")
 			return func(ctx context.Context, args []string) error {
 				change.Limits = map[string]string{}
 				for kind := range throttle.Kinds {
@@ -53,7 +54,7 @@ func setCommand() command {
 
 func sendChange(ctx context.Context, names []string, change control.Change) error {
 	paths := len(change.AddPaths)+len(change.RemovePaths) > 0
-	if len(names) != 1 || len(change.Limits) == 0 && change.LogLevel == "" && !paths {
+	if len(names) != 1 || len(change.Limits) == 0 && change.LogLevel == "" && !paths && !change.Reload {
 		return usagef("name one disk and what to change, such as: %s set vm1 --iops 500", program)
 	}
 	sockets, err := resolveDisks(control.ThisHost(), names)
@@ -69,6 +70,9 @@ func sendChange(ctx context.Context, names []string, change control.Change) erro
 	}
 	if change.LogLevel != "" {
 		fmt.Println("log level:", status.LogLevel)
+	}
+	if change.Reload && len(status.RestartNeeded) > 0 {
+		fmt.Println("these take effect only at a restart:", control.Printable(strings.Join(status.RestartNeeded, ", ")))
 	}
 	if paths {
 		for _, line := range status.DescribePaths() {

@@ -21,6 +21,7 @@ type Change struct {
 	LogLevel    string            `json:"log_level,omitempty"`
 	AddPaths    []string          `json:"add_paths,omitempty"` // target URLs
 	RemovePaths []string          `json:"remove_paths,omitempty"`
+	Reload      bool              `json:"reload,omitempty"` // of the settings file, before the rest
 }
 
 // Sidecar is what the control socket shows and steers.
@@ -41,6 +42,7 @@ type Server struct {
 	release func()
 
 	changing sync.Mutex
+	closed   bool
 	servers  []*http.Server
 	serving  sync.WaitGroup
 }
@@ -102,7 +104,18 @@ func (s *Server) Close() {
 	s.serving.Wait()
 	s.changing.Lock()
 	defer s.changing.Unlock()
+	s.closed = true
 	s.release()
+}
+
+// Apply makes a change, in turn with those from the control socket.
+func (s *Server) Apply(change Change) error {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	if s.closed {
+		return errors.New("the sidecar is exiting; send the change to the next one")
+	}
+	return s.sidecar.Apply(change)
 }
 
 func (s *Server) status() Status {
@@ -125,10 +138,7 @@ func (s *Server) postSettings(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, fmt.Sprintf("the sidecar does not understand the change (%v); use the same version to send it", err), http.StatusBadRequest)
 		return
 	}
-	s.changing.Lock()
-	err := s.sidecar.Apply(change)
-	s.changing.Unlock()
-	if err != nil {
+	if err := s.Apply(change); err != nil {
 		http.Error(w, err.Error(), http.StatusUnprocessableEntity)
 		return
 	}

@@ -44,7 +44,8 @@ type Status struct {
 	UptimeSeconds float64 `json:"uptime_seconds" doc:"Time since it started"`
 	LogLevel      string  `json:"log_level" doc:"Least level that it logs"`
 
-	LogLinesDropped uint64 `json:"log_lines_dropped" doc:"Log lines lost because standard error was full or closed"`
+	LogLinesDropped uint64   `json:"log_lines_dropped" doc:"Log lines lost because standard error was full or closed"`
+	RestartNeeded   []string `json:"restart_needed" doc:"Settings that the last reload found edited, and that take effect only at a restart"`
 
 	Target   string   `json:"target" doc:"The first target's URL, or the file"`
 	HostNQN  string   `json:"host_nqn" doc:"The name that targets know this host by"`
@@ -192,6 +193,7 @@ func (s *Status) complete() {
 	s.Problems = append(append([]string{}, s.Problems...), s.problems()...)
 	s.Healthy = len(s.Problems) == 0
 	s.Paths, s.Fences = append([]Path{}, s.Paths...), append([]Fence{}, s.Fences...)
+	s.RestartNeeded = append([]string{}, s.RestartNeeded...)
 	if s.RegMode == "" {
 		s.RegMode = "none"
 	}

@@ -30,6 +30,9 @@ func (k Kind) String() string {
 	return [...]string{"iops", "read-iops", "write-iops", "bandwidth", "read-bandwidth", "write-bandwidth"}[k]
 }
 
+// IsKind tells whether a flag's name is that of a kind.
+func IsKind(name string) bool { return new(Limits).Set(name, "off") == nil }
+
 // Limit is a rate in requests or bytes per second. The zero value is no limit.
 type Limit struct {
 	Rate         uint64  `json:"rate" doc:"Requests or bytes per second"`

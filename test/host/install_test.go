@@ -83,6 +83,7 @@ func TestPackage(t *testing.T) {
 	wantInstalled(t, root, "/usr", commit)
 
 	t.Setenv("VBR_PACKAGE", files[0])
+	t.Setenv("VBR_CRASHING_BINARY", buildCrashing(t, dist))
 	t.Log(rig.Run(t, rig.Checkout()+"/scripts/lab", "--systemd", "--share", dist, "test", rig.Checkout()+"/test/service", "-run", "TestService", "-v", "-timeout", "30m"))
 }
 

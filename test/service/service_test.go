@@ -42,6 +42,12 @@ func status(t *testing.T, disk string) rig.Status {
 	return s.Status()
 }
 
+// awaitLive is for a disk on a fabric: on a slow machine, systemctl returns before it serves.
+func awaitLive(t *testing.T, disk string) {
+	t.Helper()
+	rig.Eventually(t, disk+" to serve", func() bool { return status(t, disk).Text("state") == "live" })
+}
+
 func want(t *testing.T, what, got, want string) {
 	t.Helper()
 	if got = strings.TrimSpace(got); got != want {
@@ -73,6 +79,9 @@ func TestService(t *testing.T) {
 	t.Run("file disk", testFileDisk)
 	t.Run("wrong settings", testWrongSettings)
 	t.Run("storage down", testStopWhileStorageIsDown)
+	t.Run("panic", testAPanicRestartsTheService)
+	t.Run("reload", testReload)
+	t.Run("dead target", testLibvirtStartsBesideDeadTargets)
 	t.Run("own user and device", testDropIns)
 	t.Run("state files", testStateFiles)
 	t.Run("kills", testKills)
@@ -159,7 +168,7 @@ func testDropIns(t *testing.T) {
 func testStateFiles(t *testing.T) {
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	term := rig.NewTerminal(t)
-	const serve = "\nsystemctl start vhost-blk-rdma@own; systemctl stop vhost-blk-rdma@own"
+	const serve = "\nsystemctl start vhost-blk-rdma@own; until vhost-blk-rdma status own; do sleep 1; done; systemctl stop vhost-blk-rdma@own"
 	term.Type("printf '%s\\n' 'target = " + target.URL + "' 'state-file = " + sockets + "chosen' >/etc/vhost-blk-rdma/own.conf" + serve)
 	rig.Run(t, "test", "-s", sockets+"chosen", "-a", "!", "-e", records+"own.state")
 	term.Type("sed -i /state-file/d /etc/vhost-blk-rdma/own.conf" + serve)
@@ -178,7 +187,7 @@ func followLibvirtPage(t *testing.T, page *rig.Page) {
 	defer rig.Try(t, "virsh", "destroy", "guest")
 
 	page.RunTo("enable --now")
-	want(t, "the storage's state once systemctl returns", status(t, "guest-root").Text("state"), "live")
+	awaitLive(t, "guest-root")
 	want(t, "the service's user", rig.Run(t, "ps", "-o", "user:20=", property(t, "guest-root", "MainPID")), "vhost-blk-rdma")
 	t.Log(rig.Run(t, "sh", "-c", "systemd-analyze security --threshold=29 "+unit("guest-root")+" >/tmp/score && tail -n 1 /tmp/score"))
 	t.Log(page.RunTo("virsh start"))
@@ -239,6 +248,7 @@ func testKills(t *testing.T) {
 	rig.Run(t, "sh", "-c", `printf '%s\n' "$@" >/etc/vhost-blk-rdma/rdma.conf`, "sh", "target = "+target.URL, "socket-group = kvm")
 	rig.Run(t, "systemctl", "start", unit(disk))
 	defer rig.Try(t, "systemctl", "stop", unit(disk))
+	awaitLive(t, disk)
 	socket := func() string { return rig.Run(t, "stat", "--printf", "%i %G %a", path) }
 	before := socket()
 
