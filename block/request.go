@@ -61,6 +61,7 @@ type Segment struct {
 type Request struct {
 	Op       Op
 	Flags    Flags
+	Source   uint16 // the virtqueue that it came from; a limit is shared fairly among these
 	Tag      uint32 // the submitter's own
 	Offset   uint64 // in bytes
 	Length   uint64 // in bytes

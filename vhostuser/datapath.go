@@ -172,7 +172,7 @@ func (w *worker) postpone(r *ring, err error) bool {
 func (w *worker) dispatch(r *ring, s *slot, submit bool) {
 	if submit {
 		w.free = w.free[:len(w.free)-1]
-		s.ring = r
+		s.ring, s.Source = r, uint16(r.index)
 		r.open++
 		w.batch = append(w.batch, &s.Request.Request)
 		return

@@ -61,9 +61,10 @@ func (b *bench) set(texts map[Kind]string) {
 type worker struct {
 	block.Waiter
 	block.Queue
-	wakeAt time.Duration
-	late   time.Duration // added to each sleep
-	ended  [5]float64    // by operation
+	wakeAt   time.Duration
+	late     time.Duration // added to each sleep
+	ended    [5]float64    // by operation
+	bySource [4]float64
 }
 
 func (w *worker) Wake() { w.wakeAt = 0 }
@@ -83,12 +84,20 @@ func requests(n int, op block.Op, length uint64) (reqs []*block.Request) {
 	return reqs
 }
 
+func from(source uint16, reqs []*block.Request) []*block.Request {
+	for _, r := range reqs {
+		r.Source = source
+	}
+	return reqs
+}
+
 // run lets time pass, and counts afresh. Workers sleep in whole milliseconds, as
 // real ones do, and only Arm or Wake gets them up.
 func (b *bench) run(d time.Duration) {
 	var done [16]*block.Request
 	for _, w := range b.workers {
 		clear(w.ended[:])
+		clear(w.bySource[:])
 	}
 	for end := b.clock + d; b.clock < end; b.clock += time.Millisecond {
 		for _, w := range b.workers {
@@ -101,6 +110,7 @@ func (b *bench) run(d time.Duration) {
 				n = w.Poll(done[:])
 				for _, r := range done[:n] {
 					w.ended[r.Op]++
+					w.bySource[r.Source]++
 				}
 				w.Submit(done[:n])
 			}

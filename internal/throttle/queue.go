@@ -1,51 +1,26 @@
 package throttle
 
 import (
+	"container/heap"
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/fifo"
 )
 
-// line holds requests of one direction, in order.
-type line struct {
-	first   *block.Request // nil if the line is empty
-	rest    fifo.Queue[*block.Request]
-	charged bool          // first has been paid for
-	due     time.Duration // and may go then
-}
-
-func (l *line) len() int {
-	if l.first == nil {
-		return 0
-	}
-	return 1 + l.rest.Len()
-}
-
-func (l *line) push(r *block.Request) {
-	if l.first == nil {
-		l.first = r
-	} else {
-		l.rest.Push(r)
-	}
-}
-
-func (l *line) pop() *block.Request {
-	r := l.first
-	if l.first, l.charged = nil, false; l.rest.Len() > 0 {
-		l.first = l.rest.Pop()
-	}
-	return r
-}
-
 type queue struct {
 	below block.Queue
 	dev   *Device
 
-	holding  bool    // the lines or canceled may have requests
-	lines    [2]line // reads, writes
-	limits   *Limits // under which the lines were charged
-	counted  int     // this queue's part of Stats.Waiting
+	holding bool    // the lines or canceled may have requests
+	lines   []*line // reads and writes for each source
+	// A line with requests is in one of these, by whether its first is paid for.
+	uncharged fifo.Queue[*line]
+	charged   lineHeap
+	limits    *Limits // under which the lines were charged
+
+	waiting  int // requests in the lines
+	counted  int // this queue's part of Stats.Waiting
 	ready    []*block.Request
 	canceled fifo.Queue[*block.Request]
 }
@@ -59,44 +34,61 @@ func (q *queue) Submit(reqs []*block.Request) {
 }
 
 func (q *queue) admit(reqs []*block.Request) {
-	var arrived [2]int
 	for _, r := range reqs {
-		// A flush covers only writes that have ended. A replay must be below
-		// when Submit returns, since Fencer.Recovered follows.
-		if r.Op == block.OpFlush || r.Flags&block.Replay != 0 {
+		if exempt(r) {
 			q.ready = append(q.ready, r)
 			continue
 		}
-		direction := 0
-		if r.Op.Modifies() {
-			direction = 1
+		l := q.lineOf(r)
+		if l.Push(r); l.Len() == 1 {
+			q.uncharged.Push(l)
 		}
-		q.lines[direction].push(r)
-		arrived[direction]++
+		q.waiting++
 	}
 	now := q.dev.now()
-	q.release(now, now, arrived)
+	q.release(now, now, reqs)
 }
 
-// release submits the requests that are due by the horizon. The last of each
-// line, as many as arrived says, are new.
-func (q *queue) release(now, horizon time.Duration, arrived [2]int) {
-	d, reads, writes := q.dev, &q.lines[0], &q.lines[1]
+// exempt is true of a flush, which covers only writes that have ended, and of a
+// replay, which must be below when Submit returns, since Fencer.Recovered follows.
+func exempt(r *block.Request) bool { return r.Op == block.OpFlush || r.Flags&block.Replay != 0 }
+
+func (q *queue) lineOf(r *block.Request) *line {
+	i := 2 * int(r.Source)
+	if r.Op.Modifies() {
+		i++
+	}
+	for len(q.lines) <= i {
+		q.lines = append(q.lines, new(line))
+	}
+	return q.lines[i]
+}
+
+// release submits the requests that are due by the horizon. arrived is the batch
+// that has just joined the lines, if any.
+func (q *queue) release(now, horizon time.Duration, arrived []*block.Request) {
+	d := q.dev
 	d.mu.Lock()
 	if limits := d.limits.Load(); limits != q.limits {
-		q.limits, reads.charged, writes.charged = limits, false, false
+		q.uncharged.PushAll(q.charged)
+		q.limits, q.charged = limits, q.charged[:0]
 	}
-	for more := true; more; {
-		// By turns, so that neither line uses up a common limit.
-		read, wrote := q.advance(reads, now, horizon), q.advance(writes, now, horizon)
-		more = read || wrote
+	for len(q.charged) > 0 && q.charged[0].due <= horizon {
+		q.advance(heap.Pop(&q.charged).(*line))
 	}
-	waiting := reads.len() + writes.len()
-	d.stats.Delayed += uint64(min(arrived[0], reads.len()) + min(arrived[1], writes.len()))
-	d.stats.Waiting += uint64(waiting - q.counted)
+	for q.uncharged.Len() > 0 {
+		l := q.uncharged.Pop()
+		if l.due = d.gates.take(now, l.At(0)); l.due > horizon {
+			heap.Push(&q.charged, l)
+		} else {
+			q.advance(l)
+		}
+	}
+	d.stats.Delayed += q.countHeld(arrived)
+	d.stats.Waiting += uint64(q.waiting - q.counted)
 	d.mu.Unlock()
 
-	q.counted, q.holding = waiting, waiting+q.canceled.Len() > 0
+	q.counted, q.holding = q.waiting, q.waiting+q.canceled.Len() > 0
 	if len(q.ready) > 0 {
 		q.below.Submit(q.ready)
 		clear(q.ready)
@@ -104,33 +96,43 @@ func (q *queue) release(now, horizon time.Duration, arrived [2]int) {
 	}
 }
 
-// advance moves the line's first request to ready, if its time has come.
-func (q *queue) advance(l *line, now, horizon time.Duration) bool {
-	if l.first == nil {
-		return false
+// advance moves a line's first request to ready. The next waits for the other
+// lines to have their turns.
+func (q *queue) advance(l *line) {
+	q.ready = append(q.ready, l.Pop())
+	if q.waiting--; l.Len() > 0 {
+		q.uncharged.Push(l)
 	}
-	if !l.charged {
-		l.charged, l.due = true, q.dev.gates.take(now, l.first)
+}
+
+// countHeld counts the requests of the last batch that are still in their lines.
+func (q *queue) countHeld(batch []*block.Request) (held uint64) {
+	if q.waiting == 0 {
+		return 0
 	}
-	if l.due > horizon {
-		return false
+	for _, r := range batch {
+		if !exempt(r) {
+			q.lineOf(r).arrived++
+		}
 	}
-	q.ready = append(q.ready, l.pop())
-	return true
+	for _, r := range batch {
+		if !exempt(r) {
+			l := q.lineOf(r)
+			held, l.arrived = held+uint64(min(l.arrived, l.Len())), 0
+		}
+	}
+	return held
 }
 
 // wait is how long release has nothing to do.
 func (q *queue) wait(now time.Duration) time.Duration {
-	if q.canceled.Len() > 0 || q.dev.limits.Load() != q.limits {
+	switch {
+	case q.canceled.Len() > 0 || q.dev.limits.Load() != q.limits:
 		return 0
+	case len(q.charged) == 0:
+		return block.Forever
 	}
-	wait := block.Forever
-	for i := range q.lines {
-		if l := &q.lines[i]; l.len() > 0 {
-			wait = min(wait, max(l.due-now, 0))
-		}
-	}
-	return wait
+	return max(q.charged[0].due-now, 0)
 }
 
 func (q *queue) Poll(done []*block.Request) int {
@@ -146,7 +148,7 @@ func (q *queue) pollHeld(done []*block.Request) int {
 		return q.below.Poll(done)
 	}
 	n := q.canceled.Drain(done)
-	q.release(now, now, [2]int{})
+	q.release(now, now, nil)
 	if n == len(done) {
 		return n
 	}
@@ -161,27 +163,46 @@ func (q *queue) Arm() time.Duration {
 }
 
 func (q *queue) Cancel(match func(*block.Request) bool) {
-	for i := range q.lines {
-		l := &q.lines[i]
-		paid := l.charged && !match(l.first)
-		for range l.len() {
-			if r := l.pop(); match(r) {
-				r.Err = block.ErrCanceled
-				q.canceled.Push(r)
-			} else {
-				l.push(r)
-			}
+	// An earlier Cancel may have left lines uncharged.
+	for range q.uncharged.Len() {
+		l := q.uncharged.Pop()
+		if q.cancelIn(l, match); l.Len() > 0 {
+			q.uncharged.Push(l)
 		}
-		l.charged = paid
 	}
+	paid := q.charged[:0]
+	for _, l := range q.charged {
+		first := l.At(0)
+		switch q.cancelIn(l, match); {
+		case l.Len() == 0:
+		case l.At(0) == first:
+			paid = append(paid, l)
+		default:
+			q.uncharged.Push(l)
+		}
+	}
+	q.charged = paid
+	heap.Init(&q.charged)
 	q.below.Cancel(match)
+}
+
+func (q *queue) cancelIn(l *line, match func(*block.Request) bool) {
+	for range l.Len() {
+		if r := l.Pop(); match(r) {
+			r.Err = block.ErrCanceled
+			q.canceled.Push(r)
+			q.waiting--
+		} else {
+			l.Push(r)
+		}
+	}
 }
 
 // Drain implements [block.Drainer]. The requests are still charged, so a guest
 // gains nothing by resetting its disk.
 func (q *queue) Drain() {
 	if q.holding {
-		q.release(q.dev.now(), block.Forever, [2]int{})
+		q.release(q.dev.now(), block.Forever, nil)
 	}
 	if below, ok := q.below.(block.Drainer); ok {
 		below.Drain()

@@ -1,9 +1,9 @@
 // Package throttle limits the IOPS and bandwidth of a block device.
 //
-// Each queue keeps a line of reads and a line of writes. Only the first request
-// of a line has been charged and given its time, so lines and workers take turns,
-// and a new limit takes hold at once. With no limit set, a batch costs one atomic
-// load; with one, a clock reading and a short lock.
+// Each virtqueue has a line of reads and a line of writes. Only the first request
+// of a line has been charged and given its time, so lines take turns whichever
+// worker has them, and a new limit takes hold at once. With no limit set, a batch
+// costs one atomic load; with one, a clock reading and a short lock.
 package throttle
 
 import (
@@ -73,6 +73,19 @@ func (d *Device) SetLimits(limits Limits) {
 	for _, w := range d.queues {
 		w.Wake()
 	}
+}
+
+// Attach implements [block.Exclusive]. A new VM starts with full credit, and one that
+// has only connected again keeps its debt.
+func (d *Device) Attach(c block.Client) {
+	if !c.Resumed {
+		d.mu.Lock()
+		for k, l := range d.Limits() {
+			d.gates[k] = newGate(l)
+		}
+		d.mu.Unlock()
+	}
+	d.Device.Attach(c)
 }
 
 // Stats may be called by any goroutine.

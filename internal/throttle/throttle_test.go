@@ -51,6 +51,31 @@ func TestWorkersShareALimit(t *testing.T) {
 	near(t, "shallow queue", shallow.ended[read], 1000)
 }
 
+func TestVirtqueuesShareALimitWhateverTheirDepthAndWorker(t *testing.T) {
+	for kind, limit := range map[Kind]string{IOPS: "400", Bandwidth: "1600K"} {
+		b := newBench(t, map[Kind]string{kind: limit})
+		crowded := b.worker(slices.Concat(requests(1024, read, 4096), from(1, requests(1, read, 4096)), from(2, requests(16, write, 4096)))...)
+		alone := b.worker(from(3, requests(64, read, 4096))...)
+		b.run(10 * time.Second)
+		near(t, "deep", crowded.bySource[0], 1000)
+		near(t, "shallow", crowded.bySource[1], 1000)
+		near(t, "writing", crowded.bySource[2], 1000)
+		near(t, "on another worker", alone.bySource[3], 1000)
+	}
+}
+
+func TestOnlyTheSameVMKeepsItsDebt(t *testing.T) {
+	for _, resumed := range []bool{false, true} {
+		b, w := stuck(t)
+		w.Queue.(block.Drainer).Drain()
+		w.Close()
+		b.Attach(block.Client{Resumed: resumed})
+		if b.worker(requests(1, write, 512)...); (b.Stats().Waiting == 1) != resumed {
+			t.Errorf("resumed %t: %+v", resumed, b.Stats())
+		}
+	}
+}
+
 func TestBurstLastsItsTimeAndIsEarnedBack(t *testing.T) {
 	b := newBench(t, map[Kind]string{WriteIOPS: "1000,burst=5000,for=3s"})
 	b.worker(requests(32, write, 4096)...)
@@ -157,11 +182,14 @@ func TestEveryRequestEndsOnce(t *testing.T) {
 				b.set(map[Kind]string{Kind(random.IntN(3)): []string{"off", "3", "50,burst=90"}[random.IntN(3)]})
 			case 1:
 				tag := random.Uint32N(4)
-				w.Cancel(func(r *block.Request) bool { return r.Tag == tag })
+				for range 1 + random.IntN(2) {
+					w.Cancel(func(r *block.Request) bool { return r.Tag == tag })
+					tag++
+				}
 			case 2, 3, 4:
 				reqs := requests(random.IntN(5), block.Op(random.IntN(5)), 4096)
 				for _, r := range reqs {
-					open[r] = true
+					open[r], r.Source = true, uint16(random.IntN(3))
 				}
 				w.Submit(reqs)
 			case 5:
@@ -188,7 +216,7 @@ func TestEveryRequestEndsOnce(t *testing.T) {
 func TestNoAllocation(t *testing.T) {
 	for _, limit := range []string{"off", "10k"} {
 		b := newBench(t, map[Kind]string{IOPS: limit})
-		b.worker(requests(64, read, 4096)...)
+		b.worker(append(requests(64, read, 4096), from(3, requests(8, write, 4096))...)...)
 		b.run(50 * time.Millisecond)
 		if n := testing.AllocsPerRun(5, func() { b.run(10 * time.Millisecond) }); n > 1 { // run's own buffer
 			t.Errorf("limit %s: %v allocations for 100 requests or more", limit, n)

@@ -62,6 +62,34 @@ func TestLimitsChangeUnderAVM(t *testing.T) {
 	finish(open, 2)
 }
 
+func TestADeepQueueDoesNotStarveAnotherOfItsWorker(t *testing.T) {
+	disk := faultrig.Start(t, "--target", "null:1G", "--workers", "1", "--iops", "10")
+	for block := range uint64(100) {
+		disk.Begin(0, frontend.TypeWrite, block, 1)
+	}
+	disk.Until("writes to wait", func(s control.Status) bool { return s.ThrottledNow > 0 })
+	disk.Must(disk.Begin(1, frontend.TypeWrite, 200, 1).Wait())
+	if disk.Now().ThrottledNow == 0 {
+		t.Error("the write waited for all those of the other queue")
+	}
+}
+
+func TestANewVMDoesNotPayForTheLastOne(t *testing.T) {
+	last := faultrig.Start(t, "--target", "null:1G", "--iops", "1")
+	for block := range uint64(100) {
+		last.Begin(0, frontend.TypeWrite, block, 1)
+	}
+	last.Until("writes to wait", func(s control.Status) bool { return s.ThrottledNow > 0 })
+	last.Must(last.VM.Stop())
+	last.VM.Close()
+	before := last.Until("the VM to go", func(s control.Status) bool { return !s.FrontEnd.Attached })
+
+	next := faultrig.Attach(t, last.Sidecar)
+	if next.Write(0, 1); next.Now().Throttled != before.Throttled {
+		t.Error("the first write of the new VM was delayed")
+	}
+}
+
 func TestPathsChangeUnderLoad(t *testing.T) {
 	storage := newFakeStorage(t, 1, nil)
 	disk := storage.start("--fence-time", "100ms")
