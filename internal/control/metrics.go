@@ -7,12 +7,12 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-	"time"
+	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"golang.org/x/net/netutil"
+	dto "github.com/prometheus/client_model/go"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/meter"
 )
@@ -45,16 +45,21 @@ func (s *Server) ServeMetrics(address string) (net.Addr, error) {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", s.metrics)
 	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
-	// Scrapers must not use up the descriptors that the disk needs.
-	const mostConnections = 16
-	s.serve(netutil.LimitListener(l, mostConnections), mux, 30*time.Second)
+	s.serve(l, mux)
 	return l.Addr(), nil
 }
 
 func metricsHandler(status func() Status) http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collector(status), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
+	// A scrape reads files in /proc, so many at once would take many threads.
+	var scraping sync.Mutex
+	inTurn := prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {
+		scraping.Lock()
+		defer scraping.Unlock()
+		return registry.Gather()
+	})
+	return promhttp.HandlerFor(inTurn, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
 }
 
 // collector turns one status into metrics at each scrape, so they cost requests nothing.

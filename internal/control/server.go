@@ -15,6 +15,13 @@ import (
 	"go.uber.org/zap"
 )
 
+const (
+	// requestTime is what a client has to send its request.
+	requestTime = 15 * time.Second
+	// answerTime is what it then has to take the answer. A profile adds its own length.
+	answerTime = 30 * time.Second
+)
+
 // Change is what to alter in a running sidecar. Empty fields alter nothing.
 type Change struct {
 	Limits      map[string]string `json:"limits,omitempty"` // as their flags take them
@@ -69,25 +76,44 @@ func Start(socket string, sidecar Sidecar, log *zap.Logger) (*Server, error) {
 	mux.HandleFunc("GET /status", s.getStatus)
 	mux.HandleFunc("POST /settings", s.postSettings)
 	mux.Handle("GET /metrics", s.metrics)
+	mux.Handle("/debug/pprof/", profiles())
+	s.serve(l, mux)
+	return s, nil
+}
+
+// profiles serves one timed profile at a time: each may hold its connection for as long as its client asks.
+func profiles() http.Handler {
+	mux := http.NewServeMux()
 	mux.HandleFunc("/debug/pprof/", pprof.Index)
 	mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
 	mux.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
 	mux.HandleFunc("/debug/pprof/trace", pprof.Trace)
-	s.serve(l, mux, 0)
-	return s, nil
+	var busy sync.Mutex
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// One that is not timed, such as a dump of the goroutines, ends at once.
+		if r.URL.Query().Has("seconds") || r.Method != http.MethodGet || r.URL.Path == "/debug/pprof/profile" || r.URL.Path == "/debug/pprof/trace" {
+			if !busy.TryLock() {
+				http.Error(w, "another profile is being taken; try again when it has ended", http.StatusServiceUnavailable)
+				return
+			}
+			defer busy.Unlock()
+		}
+		mux.ServeHTTP(w, r)
+	})
 }
 
-func (s *Server) serve(l net.Listener, handler http.Handler, writeTimeout time.Duration) {
-	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel)
+func (s *Server) serve(l net.Listener, handler http.Handler) {
+	errorLog, _ := zap.NewStdLogAt(s.log, zap.WarnLevel)
 	server := &http.Server{
-		Handler:           handler,
-		ErrorLog:          errorLog,
-		ReadHeaderTimeout: 10 * time.Second,
-		ReadTimeout:       writeTimeout,
-		WriteTimeout:      writeTimeout,
-		IdleTimeout:       2 * time.Minute,
-		MaxHeaderBytes:    16 << 10,
+		Handler:        wholeRequests(handler),
+		ConnContext:    withClient,
+		ErrorLog:       errorLog,
+		ReadTimeout:    requestTime,
+		WriteTimeout:   answerTime,
+		MaxHeaderBytes: 16 << 10,
 	}
+	server.SetKeepAlivesEnabled(false)
+	l = &cappedListener{Listener: l, limit: clientLimit()}
 	s.servers = append(s.servers, server)
 	s.serving.Go(func() {
 		if err := server.Serve(l); !errors.Is(err, http.ErrServerClosed) {
@@ -132,7 +158,7 @@ func (s *Server) getStatus(w http.ResponseWriter, _ *http.Request) {
 
 func (s *Server) postSettings(w http.ResponseWriter, r *http.Request) {
 	var change Change
-	decoder := json.NewDecoder(http.MaxBytesReader(w, r.Body, 64<<10))
+	decoder := json.NewDecoder(r.Body)
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&change); err != nil {
 		http.Error(w, fmt.Sprintf("the sidecar does not understand the change (%v); use the same version to send it", err), http.StatusBadRequest)
