@@ -242,8 +242,12 @@ func (s *sidecar) chooseDisk(ctx context.Context) (err error) {
 	switch {
 	case f.file != "":
 		s.name, _ = filepath.Abs(f.file)
+		var threads int
+		if threads, err = fileThreads(s.workers, s.log); err != nil {
+			return err
+		}
 		s.disk.Device, err = localdisk.OpenFile(f.file, localdisk.Options{
-			ReadOnly: f.readOnly, Shared: f.fabric.volume.singleWriter == "off", BlockSize: uint32(f.blockSize), Logger: s.log,
+			ReadOnly: f.readOnly, Shared: f.fabric.volume.singleWriter == "off", BlockSize: uint32(f.blockSize), Threads: threads, Logger: s.log,
 		})
 	case !onFabric(urls):
 		s.name = urls[0].String()

@@ -26,6 +26,7 @@ type disk struct {
 	info     block.Info // but for Size
 	log      *zap.Logger
 
+	threads  int // the most for each queue
 	shared   bool
 	lockWait time.Duration
 	claim    int // holds a block device exclusively, or is -1

@@ -193,15 +193,15 @@ func TestHungStorageBlocksNoWorkerAndCancelEndsWhatWaits(t *testing.T) {
 	d.fdatasync = func(int) error { <-release; return nil }
 	w := newWorker(t, d)
 	var flushes []*block.Request
-	for i := range maxThreads + 10 {
+	for i := range MaxThreads + 10 {
 		flushes = append(flushes, &block.Request{Op: block.OpFlush, Tag: uint32(i)})
 	}
 	w.Submit(flushes)
-	doomed := func(r *block.Request) bool { return r.Tag >= maxThreads+5 }
+	doomed := func(r *block.Request) bool { return r.Tag >= MaxThreads+5 }
 	w.Cancel(doomed)
 	w.await(5)
 	close(release)
-	w.await(maxThreads + 5)
+	w.await(MaxThreads + 5)
 	for _, r := range flushes {
 		if doomed(r) != errors.Is(r.Err, block.ErrCanceled) {
 			t.Errorf("flush %d ended with %v", r.Tag, r.Err)

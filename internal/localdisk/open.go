@@ -30,7 +30,9 @@ type Options struct {
 	Shared bool
 	// BlockSize is by default a block device's own, and 512 for a file.
 	BlockSize uint32
-	Logger    *zap.Logger
+	// Threads lowers the number of threads that each queue may use from [MaxThreads].
+	Threads int
+	Logger  *zap.Logger
 }
 
 // OpenFile serves a raw file or a block device through the host's page cache.
@@ -58,6 +60,7 @@ func openFile(path string, o Options) (*disk, error) {
 	d := &disk{
 		file: file, fd: int(file.Fd()), claim: -1, lockWait: lockWait, shared: o.Shared, fdatasync: unix.Fdatasync, seek: unix.Seek,
 		log:     cmp.Or(o.Logger, zap.NewNop()).WithOptions(sample).With(zap.String("file", path)),
+		threads: cmp.Or(o.Threads, MaxThreads),
 		resized: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
 	if err = d.describe(o); err == nil {

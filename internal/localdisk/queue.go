@@ -9,8 +9,8 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/fifo"
 )
 
-// maxThreads is the most system calls that one queue has under way.
-const maxThreads = 32
+// MaxThreads is the most system calls that one queue has under way.
+const MaxThreads = 32
 
 // queue hands requests to threads, which it starts as it needs them. Threads
 // work where io_uring is forbidden, and unlike its requests they end with the
@@ -53,10 +53,10 @@ func (q *queue) Submit(reqs []*block.Request) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.waiting.PushAll(q.slow)
-	for ; q.threads < min(q.busy+q.waiting.Len(), maxThreads); q.threads++ {
+	for ; q.threads < min(q.busy+q.waiting.Len(), q.own.threads); q.threads++ {
 		q.running.Go(q.serve)
 	}
-	for range min(len(q.slow), maxThreads) {
+	for range min(len(q.slow), q.threads) {
 		q.work.Signal()
 	}
 }
