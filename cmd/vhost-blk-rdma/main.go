@@ -8,11 +8,13 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"strings"
 	"syscall"
 
 	"github.com/spf13/pflag"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/logging"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/settings"
 )
 
@@ -72,6 +74,9 @@ func noArguments(args []string) error {
 }
 
 func main() {
+	// A panic or a fatal runtime error then ends in SIGABRT. Go's default is exit
+	// code 2, which tells a service manager that a restart is of no use.
+	debug.SetTraceback("crash")
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	// A second Ctrl-C ends the wait for storage. That counts as a crash, which is safe.
 	context.AfterFunc(ctx, func() { signal.Reset(syscall.SIGINT) })
@@ -122,7 +127,10 @@ func report(err error) int {
 	case errors.As(err, &code):
 		return int(code)
 	}
-	fmt.Fprintf(os.Stderr, "%s: %s\n", program, strings.ReplaceAll(err.Error(), "\n", "; "))
+	// Standard error may be a full pipe, which must not keep a service from restarting.
+	out := logging.NewBuffer(logging.Stderr(), logging.Plain)
+	fmt.Fprintf(out, "%s: %s\n", program, strings.ReplaceAll(err.Error(), "\n", "; "))
+	out.Close(logPatience)
 	if errors.As(err, new(usageError)) {
 		return 2
 	}

@@ -6,12 +6,14 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"sync/atomic"
 
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/logging"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/meter"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/settings"
@@ -60,9 +62,10 @@ func (metricsFlag) Type() string { return "address" }
 
 // steering is the sidecar as the control socket sees it.
 type steering struct {
-	flags    *controlFlags
-	log      *zap.Logger
-	throttle *throttle.Device
+	flags     *controlFlags
+	log       *zap.Logger
+	logBuffer *logging.Buffer
+	throttle  *throttle.Device
 	// device is the disk to serve: the one given, limited and timed.
 	device *meter.Device
 
@@ -71,17 +74,21 @@ type steering struct {
 	// planPaths checks a change of paths, and returns the step that makes it.
 	// It is nil for a disk with no fabric.
 	planPaths func(add, remove []string) (func() error, error)
+	// reload applies the edits of the settings file, and sets restartNeeded.
+	reload        func() error
+	restartNeeded atomic.Pointer[[]string]
 }
 
-func (f *controlFlags) wrap(dev block.Device, log *zap.Logger) *steering {
-	s := &steering{flags: f, log: log, throttle: throttle.Wrap(dev)}
+func (f *controlFlags) wrap(dev block.Device, log *zap.Logger, logBuffer *logging.Buffer) *steering {
+	s := &steering{flags: f, log: log, logBuffer: logBuffer, throttle: throttle.Wrap(dev)}
 	s.device = meter.Wrap(s.throttle)
 	s.setLimits(f.limits.limits)
 	return s
 }
 
-// start opens the control socket beside the given one, and the metrics port.
-func (s *steering) start(socket string) (stop func(), err error) {
+// start opens the control socket beside the given one, and the metrics port. It
+// reloads the settings at each signal from hangups.
+func (s *steering) start(socket string, hangups <-chan os.Signal) (stop func(), err error) {
 	server, err := control.Start(socket, s, s.log)
 	if err != nil {
 		return nil, err
@@ -94,30 +101,58 @@ func (s *steering) start(socket string) (stop func(), err error) {
 		}
 		s.log.Info("serving metrics", zap.String("url", "http://"+address.String()+"/metrics"))
 	}
-	return server.Close, nil
+	stopped := make(chan struct{})
+	go func() {
+		for {
+			select {
+			case <-hangups:
+				_ = server.Apply(control.Change{Reload: true}) // it logs its errors
+			case <-stopped:
+				return
+			}
+		}
+	}()
+	return func() {
+		close(stopped)
+		server.Close()
+	}, nil
 }
 
 // Status implements [control.Sidecar].
 func (s *steering) Status() control.Status {
 	throttled := s.throttle.Stats()
 	status := control.Status{
-		State:        control.StateLive,
-		LogLevel:     s.flags.log.level.String(),
-		Limits:       map[string]throttle.Limit{},
-		Throttled:    throttled.Delayed,
-		ThrottledNow: throttled.Waiting,
+		State:           control.StateLive,
+		LogLevel:        s.flags.log.level.String(),
+		LogLinesDropped: s.logBuffer.Dropped(),
+		Limits:          map[string]throttle.Limit{},
+		Throttled:       throttled.Delayed,
+		ThrottledNow:    throttled.Waiting,
 	}
 	for kind, limit := range s.throttle.Limits() {
 		if limit.Rate > 0 {
 			status.Limits[throttle.Kind(kind).String()] = limit
 		}
 	}
+	if names := s.restartNeeded.Load(); names != nil {
+		status.RestartNeeded = *names
+	}
 	s.describe(&status, s.device.Latencies())
 	return status
 }
 
-// Apply implements [control.Sidecar]. It checks all of a change before it makes any.
-func (s *steering) Apply(change control.Change) (err error) {
+// Apply implements [control.Sidecar].
+func (s *steering) Apply(change control.Change) error {
+	if change.Reload {
+		if err := s.reload(); err != nil {
+			return err
+		}
+	}
+	return s.change(change)
+}
+
+// change checks all of a change before it makes any.
+func (s *steering) change(change control.Change) (err error) {
 	limits, level := s.throttle.Limits(), s.flags.log.level.Level()
 	for _, name := range slices.Sorted(maps.Keys(change.Limits)) {
 		if err := limits.Set(name, change.Limits[name]); err != nil {

@@ -30,6 +30,7 @@ var Metrics = []Metric{
 	}, causes...),
 	single(counter, "slow_requests_total", "Requests that took 100 ms or more.", func(s *Status) uint64 { return s.SlowRequests }),
 	single(gauge, "last_error_timestamp_seconds", "Unix time of the last error, or 0.", func(s *Status) float64 { return s.LastError.UnixSeconds }),
+	single(counter, "log_lines_dropped_total", "Log lines lost because standard error was full or closed.", func(s *Status) uint64 { return s.LogLinesDropped }),
 	single(gauge, "size_bytes", "Size of the disk.", func(s *Status) uint64 { return s.Disk.Size }),
 	single(gauge, "attached", "1 while a VM holds the socket.", func(s *Status) float64 { return truth(s.FrontEnd.Attached) }),
 	single(counter, "connections_total", "Front ends that have attached.", func(s *Status) uint64 { return s.FrontEnd.Connections }),

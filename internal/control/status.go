@@ -50,6 +50,9 @@ type Status struct {
 	UptimeSeconds float64 `json:"uptime_seconds" doc:"Time since it started"`
 	LogLevel      string  `json:"log_level" doc:"Least level that it logs"`
 
+	LogLinesDropped uint64   `json:"log_lines_dropped" doc:"Log lines lost because standard error was full or closed"`
+	RestartNeeded   []string `json:"restart_needed" doc:"Settings that the last reload found edited, and that take effect only at a restart"`
+
 	Target   string   `json:"target" doc:"The first target's URL, or the file"`
 	HostNQN  string   `json:"host_nqn" doc:"The name that targets know this host by"`
 	HostID   string   `json:"host_id" doc:"The host ID that this sidecar's connections use"`
@@ -200,6 +203,7 @@ func (s *Status) complete() {
 	s.Healthy = len(s.Problems) == 0
 	s.Paths, s.Fences = append([]Path{}, s.Paths...), append([]Fence{}, s.Fences...)
 	s.Incidents = append([]Incident{}, s.Incidents...)
+	s.RestartNeeded = append([]string{}, s.RestartNeeded...)
 	if s.RegMode == "" {
 		s.RegMode = "none"
 	}
