@@ -13,7 +13,7 @@ groups:
 
       - alert: VhostBlkStorageDown
         expr: |
-          sum without (state) (vhost_blk_rdma_state{state=~"live|degraded"}) == 0
+          sum without (state) (vhost_blk_rdma_state{state=~"live|degraded|stuck"}) == 0
             unless vhost_blk_rdma_writer_blocked > 0
         for: 30s
         labels: {severity: critical}
@@ -38,14 +38,12 @@ groups:
           description: The VM's I/O will wait if it is resumed. If it has migrated away, stop it here.
 
       - alert: VhostBlkRequestsStuck
-        expr: |
-          min_over_time(vhost_blk_rdma_requests_in_flight[1m]) > 0
-            and sum without (op) (rate(vhost_blk_rdma_requests_total[1m])) == 0
-        for: 1m
+        expr: vhost_blk_rdma_stuck > 0
+        for: 30s
         labels: {severity: critical}
         annotations:
-          summary: Disk {{ $labels.disk }} has open requests and completes none.
-          description: The guest is frozen on this disk. See its paths, fences and limits.
+          summary: Disk {{ $labels.disk }} has a request that is stuck ({{ $labels.cause }}).
+          description: The guest waits for it. vhost-blk-rdma status says what holds it, and the cure.
 
       - alert: VhostBlkIOErrors
         expr: sum without (op) (increase(vhost_blk_rdma_errors_total[5m])) > 0

@@ -129,7 +129,8 @@ func (f *serveFlags) serve(ctx context.Context, fs *pflag.FlagSet) error {
 	signal.Ignore(syscall.SIGPIPE)
 	log, logBuffer := f.control.log.logger()
 	defer logBuffer.Close(logPatience)
-	s := &sidecar{flags: f, log: log, logBuffer: logBuffer, settings: newReading(fs, urls), hangups: hangups}
+	s := &sidecar{flags: f, logBuffer: logBuffer, settings: newReading(fs, urls), hangups: hangups}
+	s.log = s.lastError.Watch(log)
 	defer s.close()
 	return s.run(ctx)
 }
@@ -142,6 +143,7 @@ type sidecar struct {
 	name    string // the first URL, or the file
 
 	logBuffer *logging.Buffer
+	lastError logging.LastError
 	settings  reading // at the start
 	hangups   <-chan os.Signal
 

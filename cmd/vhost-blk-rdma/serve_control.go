@@ -138,6 +138,8 @@ func (s *steering) Status() control.Status {
 		status.RestartNeeded = *names
 	}
 	s.describe(&status, s.device.Latencies())
+	status.SetOldest(s.device.Oldest())
+	status.SetIncidents(s.device.Incidents())
 	return status
 }
 

@@ -11,7 +11,7 @@ import (
 
 // describe gathers the status from the sidecar's parts.
 func (s *sidecar) describe(status *control.Status, latencies *meter.Latencies) {
-	status.Version = versionText()
+	status.Version, status.LastError = versionText(), control.NewLastError(s.lastError.Get())
 	status.Target, status.FrontEnd.State = s.name, vhostuser.StateWaiting
 	if s.fabric != nil {
 		s.fabric.describe(status)
@@ -56,6 +56,7 @@ func (d *fabric) describe(status *control.Status) {
 	status.State, status.HostNQN, status.HostID = host.State, host.HostNQN, host.HostID
 	status.Volume, status.Durability, status.LateWrites = string(host.Volume), host.Durability, host.LateWrites
 	status.Writer, status.Full = control.Writer(host.Writer), host.Full
+	status.Oldest = control.Oldest{Seconds: host.Oldest.Seconds, Cause: host.Oldest.Cause, Detail: host.Oldest.Detail}
 	status.BytesZeroCopy, status.BytesCopied, status.CopiedByReason = host.BytesZeroCopy, host.BytesCopied, host.CopiedByReason
 	status.Commands, status.Stalls, status.StallSeconds = host.Commands, host.Stalls, host.StallSeconds
 	status.Retries, status.Timeouts, status.Reconnects = host.Retries, host.Timeouts, host.Reconnects

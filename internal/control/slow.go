@@ -44,10 +44,12 @@ type Oldest struct {
 	Detail  string  `json:"detail" doc:"The path that has it, or the error that it was refused with"`
 }
 
-// SetOldest takes the age of the oldest request, and the oldest that the NVMe host has,
-// if there is one. The counters must be set.
-func (s *Status) SetOldest(age time.Duration, below Oldest) {
+// SetOldest takes the age of the oldest request. The counters must be set, and Oldest must
+// be the oldest that the NVMe host has, if there is one.
+func (s *Status) SetOldest(age time.Duration) {
+	below := s.Oldest
 	if age < time.Second {
+		s.Oldest = Oldest{}
 		return
 	}
 	s.Oldest = Oldest{Seconds: age.Seconds(), Stuck: age >= StuckTime, Cause: cmp.Or(below.Cause, CauseTarget), Detail: below.Detail}

@@ -9,9 +9,23 @@ import (
 
 // line holds the requests of one source and direction, in order.
 type line struct {
-	fifo.Queue[*block.Request]
+	fifo.Queue[entry]
 	due     time.Duration // when the first may go, once it is charged
 	arrived int           // how many at its end are from the batch being submitted
+}
+
+// entry is a request, and when it joined its line.
+type entry struct {
+	*block.Request
+	since time.Duration
+}
+
+// leave books the time in the line.
+func (e entry) leave(now time.Duration) *block.Request {
+	if now > e.since {
+		e.Waits.Add(block.WaitLimit, now-e.since)
+	}
+	return e.Request
 }
 
 // lineHeap is a [container/heap.Interface] with the line that is due first on top.

@@ -34,18 +34,18 @@ func (q *queue) Submit(reqs []*block.Request) {
 }
 
 func (q *queue) admit(reqs []*block.Request) {
+	now := q.dev.now()
 	for _, r := range reqs {
 		if exempt(r) {
 			q.ready = append(q.ready, r)
 			continue
 		}
 		l := q.lineOf(r)
-		if l.Push(r); l.Len() == 1 {
+		if l.Push(entry{r, now}); l.Len() == 1 {
 			q.uncharged.Push(l)
 		}
 		q.waiting++
 	}
-	now := q.dev.now()
 	q.release(now, now, reqs)
 }
 
@@ -74,14 +74,14 @@ func (q *queue) release(now, horizon time.Duration, arrived []*block.Request) {
 		q.limits, q.charged = limits, q.charged[:0]
 	}
 	for len(q.charged) > 0 && q.charged[0].due <= horizon {
-		q.advance(heap.Pop(&q.charged).(*line))
+		q.advance(heap.Pop(&q.charged).(*line), now)
 	}
 	for q.uncharged.Len() > 0 {
 		l := q.uncharged.Pop()
-		if l.due = d.gates.take(now, l.At(0)); l.due > horizon {
+		if l.due = d.gates.take(now, l.At(0).Request); l.due > horizon {
 			heap.Push(&q.charged, l)
 		} else {
-			q.advance(l)
+			q.advance(l, now)
 		}
 	}
 	d.stats.Delayed += q.countHeld(arrived)
@@ -98,8 +98,8 @@ func (q *queue) release(now, horizon time.Duration, arrived []*block.Request) {
 
 // advance moves a line's first request to ready. The next waits for the other
 // lines to have their turns.
-func (q *queue) advance(l *line) {
-	q.ready = append(q.ready, l.Pop())
+func (q *queue) advance(l *line, now time.Duration) {
+	q.ready = append(q.ready, l.Pop().leave(now))
 	if q.waiting--; l.Len() > 0 {
 		q.uncharged.Push(l)
 	}
@@ -188,9 +188,9 @@ func (q *queue) Cancel(match func(*block.Request) bool) {
 
 func (q *queue) cancelIn(l *line, match func(*block.Request) bool) {
 	for range l.Len() {
-		if r := l.Pop(); match(r) {
+		if r := l.Pop(); match(r.Request) {
 			r.Err = block.ErrCanceled
-			q.canceled.Push(r)
+			q.canceled.Push(r.leave(q.dev.now()))
 			q.waiting--
 		} else {
 			l.Push(r)
