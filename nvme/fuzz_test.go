@@ -1,6 +1,7 @@
 package nvme
 
 import (
+	"runtime/debug"
 	"testing"
 	"time"
 
@@ -18,6 +19,8 @@ func FuzzCompletions(f *testing.F) {
 			f.Add(append(append([]byte{0}, cqe[:]...), append([]byte{1}, cqe[:]...)...))
 		}
 	}
+	// The live heap is tiny, so the collector would run, and shrink the stacks, every few inputs.
+	defer debug.SetGCPercent(debug.SetGCPercent(1000))
 	f.Fuzz(func(t *testing.T, script []byte) {
 		b := newBed(t, "rdma")
 		b.options.QueueSize, b.options.IOTimeout = 4, time.Second
@@ -44,7 +47,10 @@ func FuzzCompletions(f *testing.F) {
 				t.Fatalf("the %v never ended", req.Op)
 			}
 		}
-		b.wait(3 * time.Second)
-		b.quickly(write(1 << 20))
+		last := write(1 << 20)
+		if b.submit(last); !b.work(4*time.Second, last) || last.Err != nil {
+			t.Fatalf("the host did not recover: %v", last.Err)
+		}
+		b.quickly(write(2 << 20))
 	})
 }

@@ -117,10 +117,34 @@ type process struct {
 }
 
 type coroutine struct {
+	*stack     // nil once it has ended
+	naps   int // tells a stale timer from the current one
+}
+
+// stack runs one coroutine after another. Growing a new one costs more than most
+// coroutines do.
+type stack struct {
 	next  func() (struct{}, bool)
-	stop  func()
 	yield func(struct{}) bool
-	naps  int // tells a stale timer from the current one
+	job   func()
+}
+
+// idleStacks is shared by all worlds, so tests that have one cannot be parallel.
+var idleStacks []*stack
+
+func takeStack() (s *stack) {
+	if n := len(idleStacks); n > 0 {
+		s, idleStacks = idleStacks[n-1], idleStacks[:n-1]
+		return s
+	}
+	s = new(stack)
+	s.next, _ = iter.Pull(func(yield func(struct{}) bool) {
+		for s.yield = yield; ; yield(struct{}{}) {
+			s.job()
+			s.job, idleStacks = nil, append(idleStacks, s)
+		}
+	})
+	return s
 }
 
 var errKilled = errors.New("killed")
@@ -130,16 +154,18 @@ func (p *process) Uptime() time.Duration { return p.now - p.bootedAt }
 func (p *process) Boot() string          { return fmt.Sprint("boot at ", p.bootedAt) }
 
 func (p *process) Go(f func()) {
-	c := new(coroutine)
-	c.next, c.stop = iter.Pull(func(yield func(struct{}) bool) {
+	c := &coroutine{stack: takeStack()}
+	c.job = func() {
 		defer func() {
+			c.stack = nil
 			if r := recover(); r != nil && r != any(errKilled) {
 				panic(r)
 			}
 		}()
-		c.yield = yield
-		f()
-	})
+		if !p.dead {
+			f()
+		}
+	}
 	p.all = append(p.all, c)
 	p.resume(c, p.upTo(100*time.Microsecond))
 }
@@ -148,7 +174,7 @@ func (p *process) resume(c *coroutine, d time.Duration) {
 	nap := c.naps
 	p.after(d, func() {
 		switch {
-		case p.dead || c.naps != nap:
+		case p.dead || c.naps != nap || c.stack == nil:
 		case p.now < p.frozenUntil:
 			p.resume(c, p.frozenUntil-p.now+p.upTo(time.Millisecond))
 		default:
@@ -161,7 +187,7 @@ func (p *process) resume(c *coroutine, d time.Duration) {
 }
 
 func (p *process) park() {
-	if p.dead || !p.running.yield(struct{}{}) {
+	if p.dead || !p.running.yield(struct{}{}) || p.dead {
 		panic(errKilled)
 	}
 }
@@ -184,7 +210,9 @@ func (p *process) preempt() {
 func (p *process) kill() {
 	p.dead = true
 	for _, c := range p.all {
-		c.stop()
+		if c.stack != nil {
+			c.next()
+		}
 	}
 	maps.DeleteFunc(p.locks, func(_ string, l *simLock) bool { return l.process == p })
 }

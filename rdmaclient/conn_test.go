@@ -116,8 +116,21 @@ func TestHostileResponsesCostTheQueue(t *testing.T) {
 func FuzzResponses(f *testing.F) {
 	f.Add([]byte{16, 1, 1, 16, 0, 0, 16, 2, 3})
 	f.Add([]byte{16, 1, 0, 16, 1, 2, 17, 200, 0})
+	// One client serves every input, because its self-test costs far more than a queue.
+	shared := newFixture(f)
+	shared.limit, shared.nic.LazyPins = 1*mib, true
+	shared.start(Options{Modes: []Mode{Bounce}}).dial().hangUp()
+	idle := shared.nic.Objects()
 	f.Fuzz(func(t *testing.T, script []byte) {
-		l := newFixture(t).start(Options{Modes: []Mode{Bounce}}).dial()
+		t.Cleanup(func() {
+			c := shared.client
+			if n, misuses := shared.nic.Objects(), shared.nic.Misuses(); n != idle || len(misuses) > 0 || c.pooled != 0 || c.rings != 0 {
+				t.Errorf("the queue left %d objects, %d bytes of pools and %d of rings; misuses: %q", n-idle, c.pooled, c.rings, misuses)
+			}
+		})
+		own := *shared
+		own.TB = t
+		l := own.dial()
 		keys, open := []uint32{0}, map[uint16]bool{}
 		for id := range uint16(4) {
 			c := l.send(command(id, nvme.Copy, false, []nvme.Piece{{Data: make([]byte, 512)}}))

@@ -2,6 +2,7 @@ package vhostuser
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"io"
 	"math"
@@ -295,22 +296,34 @@ func FuzzMessages(f *testing.F) {
 	disk := newFakeDisk(f)
 	server, err := NewServer(disk, Options{Poll: PollNever})
 	must(f, err)
+	// Every input gets the same files, wiped, so that the kernel need not make their pages anew.
+	ramFile, areaFile := memtest.Region(f, 0, size), memtest.Region(f, 0, size)
+	fds := [][]int{nil, {ramFile.FD()}, {areaFile.FD()}, {newEvent(f, unix.EFD_NONBLOCK)}, {ramFile.FD(), areaFile.FD()}}
 	f.Fuzz(func(t *testing.T, script, guest []byte) {
 		disk.t = t
-		fds := [][]int{nil, {memtest.File(t, size)}, {memtest.File(t, size)}, {newEvent(t, unix.EFD_NONBLOCK)}}
-		fds = append(fds, []int{fds[memory][0], fds[area][0]})
-		_, _ = unix.Pwrite(fds[memory][0], guest, 0)
+		clear(areaFile.Bytes())
+		clear(ramFile.Bytes()[copy(ramFile.Bytes(), guest):])
+		_, _ = unix.Read(fds[event][0], make([]byte, 8))
 		ours, theirs := socketPair(t)
 		defer theirs.Close()
 		ended := make(chan struct{})
 		go func() { _ = server.ServeConn(context.Background(), ours); close(ended) }()
 		go func() { _, _ = io.Copy(io.Discard, theirs) }()
 
+		// Descriptors arrive with the first byte of a write, so only they need a new one.
 		conn := frontend.NewConn(theirs)
-		for len(script) >= 4 {
-			h, payload := script[:4], script[4:min(len(script), 4+int(script[3]))]
-			script = script[4+len(payload):]
-			_ = conn.Send(frontend.Message{Type: frontend.MessageType(h[0]), Flags: uint32(h[1]), Payload: payload, FDs: fds[int(h[2])%len(fds)]})
+		for err := error(nil); len(script) >= 4 && err == nil; {
+			var batch []byte
+			rights := fds[int(script[2])%len(fds)]
+			for len(script) >= 4 && (batch == nil || int(script[2])%len(fds) == 0) {
+				h, payload := script[:4], script[4:min(len(script), 4+int(script[3]))]
+				script = script[4+len(payload):]
+				for _, field := range []uint32{uint32(h[0]), uint32(h[1]) | frontend.FlagVersion, uint32(len(payload))} {
+					batch = binary.NativeEndian.AppendUint32(batch, field)
+				}
+				batch = append(batch, payload...)
+			}
+			err = conn.SendRaw(batch, rights...)
 		}
 		_ = theirs.CloseWrite()
 		<-ended

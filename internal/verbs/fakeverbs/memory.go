@@ -30,7 +30,10 @@ type grant struct {
 var pagemap = sync.OnceValues(func() (*os.File, error) { return os.Open("/proc/self/pagemap") })
 
 // pin fills holes, as the kernel's does.
-func (g *grant) pin(mem []byte) error {
+func (d *device) pin(g *grant, mem []byte) error {
+	if d.nic.LazyPins {
+		return nil
+	}
 	if err := unix.Madvise(mem, unix.MADV_POPULATE_WRITE); err != nil {
 		return unix.EFAULT
 	}

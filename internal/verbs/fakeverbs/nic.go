@@ -16,6 +16,9 @@ import (
 
 // NIC is a device. Set its fields before it is opened.
 type NIC struct {
+	// LazyPins makes registration cheap: it fills no holes, and notices no replaced page.
+	LazyPins bool
+
 	Info  verbs.Info
 	Ports []verbs.Port
 	Flaws Flaws
@@ -154,7 +157,7 @@ func (d *device) Register(mem []byte, access verbs.Access) (verbs.Region, error)
 	if mem == nil {
 		g.length = ^uint64(0)
 	} else if !onDemand || n.Flaws.ODPPins {
-		if err := g.pin(mem); err != nil {
+		if err := d.pin(g, mem); err != nil {
 			return verbs.Region{}, err
 		}
 	}
