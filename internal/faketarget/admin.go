@@ -24,10 +24,13 @@ func (q *Queue) admin(e *spec.SQE, data []byte) (uint64, spec.Status) {
 }
 
 func (q *Queue) setFeature(e *spec.SQE, data []byte) (uint64, spec.Status) {
-	id, value := e[40], e.Dword(11)
+	s, id, value := q.port.subsystem, e[40], e.Dword(11)
 	if id == spec.FeatureHostBehavior {
 		if len(data) != 512 {
 			return 0, badLength
+		}
+		if s.Pedantic && (s.CRDT == [3]uint16{} || data[0] > 1 || anySet(data[1:])) {
+			return 0, badField
 		}
 		return 0, spec.StatusOK
 	}
@@ -36,7 +39,11 @@ func (q *Queue) setFeature(e *spec.SQE, data []byte) (uint64, spec.Status) {
 		return 0, badLength
 	case id == spec.FeatureQueues && (uint16(value) == 0xffff || value>>16 == 0xffff):
 		return 0, badField
-	case id == spec.FeatureEvents && value&^q.supportedEvents() != 0:
+	case id == spec.FeatureQueues && s.FixesQueueCount && len(q.controller.ioQueues) > 0:
+		return 0, badSequence
+	case id == spec.FeatureQueues && q.controller.asked == 0: // the first request stands
+		q.controller.asked = min(uint16(value), uint16(value>>16)) + 1
+	case id == spec.FeatureEvents && s.RefusesUnknownEvents && value&^q.supportedEvents() != 0:
 		return 0, badField
 	case id == spec.FeatureEvents:
 		q.controller.enabled = value
@@ -49,13 +56,21 @@ func (q *Queue) setFeature(e *spec.SQE, data []byte) (uint64, spec.Status) {
 func (q *Queue) feature(id uint8) (uint64, spec.Status) {
 	switch id {
 	case spec.FeatureQueues:
-		return uint64(q.port.subsystem.IOQueues-1) * 0x10001, spec.StatusOK
+		return uint64(max(q.port.subsystem.granted(q.controller), 1)-1) * 0x10001, spec.StatusOK
 	case spec.FeatureEvents:
 		return uint64(q.controller.enabled), spec.StatusOK
 	case spec.FeatureKeepAlive:
 		return uint64(q.controller.keepAlive), spec.StatusOK
 	}
 	return 0, badField
+}
+
+// granted is how many I/O queues a controller may connect.
+func (s *Subsystem) granted(c *controller) uint16 {
+	if s.GrantsOnRequest {
+		return min(c.asked, s.IOQueues)
+	}
+	return s.IOQueues
 }
 
 func (q *Queue) supportedEvents() uint32 {
@@ -86,23 +101,24 @@ func (q *Queue) logPage(e *spec.SQE, data []byte) spec.Status {
 		page = s.discoveryLog(c)
 	case id == spec.LogANA && s.ANA:
 		page, read = q.port.anaLog(e[41]&1 != 0), anaNotice
-		if s.Model == Linux.Model {
+		if s.IgnoresANAOffset {
 			offset = 0
-		} else if offset >= uint64(len(page)) {
-			return badField
 		}
-	case id == spec.LogChangedNamespaces && len(data) == 4096:
+	case id == spec.LogChangedNamespaces && (len(data) == 4096 || !s.WholeChangedList):
 		for _, nsid := range c.changed {
 			page = le.AppendUint32(page, nsid)
 		}
+		page = append(page, make([]byte, max(4096-len(page), 0))...)
 		c.changed, read = nil, namespaceNotice
 	default:
 		return badField
 	}
+	if status := s.LogEnd.readPage(data, page, offset); status != spec.StatusOK {
+		return status
+	}
 	if retain := e[41]&0x80 != 0; !retain {
 		c.masked &^= read.bit
 	}
-	clear(data[copy(data, page[min(offset, uint64(len(page))):]):])
 	return spec.StatusOK
 }
 
@@ -115,7 +131,7 @@ func (p *Port) anaLog(groupsOnly bool) []byte {
 	le.PutUint64(page[0:], s.anaChanges)
 	le.PutUint16(page[8:], uint16(s.OtherANAGroups+1))
 	add := func(id uint32, state ANAState, namespaces ...*Namespace) {
-		if groupsOnly && s.Firmware != OldSPDK.Firmware { // which always lists them
+		if groupsOnly && !s.IgnoresGroupsOnly {
 			namespaces = nil
 		}
 		page = le.AppendUint64(le.AppendUint32(le.AppendUint32(page, id), uint32(len(namespaces))), s.anaChanges)

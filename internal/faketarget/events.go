@@ -13,8 +13,6 @@ var (
 	anaNotice       = notice{1 << 11, 0x0c_03_02}
 )
 
-const maxEventRequests = 4
-
 // events is a controller's asynchronous events. One that was raised stays masked
 // until the host reads its log page.
 type events struct {
@@ -31,8 +29,8 @@ func (ev *events) raise(n notice) {
 	}
 }
 
-func (ev *events) await(id uint16) bool {
-	if len(ev.requests) == maxEventRequests {
+func (ev *events) await(id uint16, aerl uint8) bool {
+	if len(ev.requests) > int(aerl) {
 		return false
 	}
 	ev.requests = append(ev.requests, id)

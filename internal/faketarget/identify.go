@@ -53,12 +53,12 @@ func (q *Queue) describeController(d []byte) {
 	le.PutUint32(d[80:], version)
 	le.PutUint32(d[92:], q.supportedEvents())
 	d[96] = 1 | bit(s.TBKAS, 6) // CTRATT
-	d[259] = maxEventRequests - 1
+	d[259] = s.AERL
 	d[261] = 1 << 2 // log pages take an offset
 	le.PutUint16(d[320:], uint16((s.KeepAliveStep+99)/100))
 	le.PutUint16(d[386:], s.CQT)
 	d[512], d[513] = 0x66, 0x44
-	le.PutUint16(d[514:], s.MQES+1)     // MAXCMD
+	le.PutUint16(d[514:], s.maxCommands())
 	le.PutUint32(d[536:], 1|1<<2|1<<20) // SGLs: plain, keyed, in the capsule
 	if c.discovery {
 		d[111] = 2
@@ -92,6 +92,9 @@ func (ns *Namespace) describe(d []byte) {
 	d[30] = 1 // shared between controllers
 	if ns.Reservations {
 		d[31] = bit(ns.PTPL, 0) | 1<<1
+	}
+	if ns.subsystem.Deallocate == DeallocateOffered {
+		d[33] = 1 | 1<<3 // DLFEAT: such blocks read as zeroes
 	}
 	if ns.subsystem.ANA {
 		le.PutUint32(d[92:], anaGroup)

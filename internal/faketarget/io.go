@@ -88,7 +88,7 @@ func (ns *Namespace) transfer(e *spec.SQE, data []byte) spec.Status {
 
 func (ns *Namespace) writeZeroes(e *spec.SQE) spec.Status {
 	lba, count, fua := extent(e)
-	if exceeds(count*uint64(ns.BlockSize), ns.subsystem.WZSL) {
+	if exceeds(count*uint64(ns.BlockSize), ns.subsystem.WZSL) || e[51]&2 != 0 && ns.subsystem.Deallocate == DeallocateRefused {
 		return badField
 	}
 	if !ns.holds(lba, count) {

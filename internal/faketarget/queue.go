@@ -8,7 +8,7 @@ import (
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
-// Refusals. As on Linux, none may be retried.
+// Refusals. None may be retried, though not every target says so.
 const (
 	badOpcode    = spec.StatusInvalidOpcode | spec.DoNotRetry
 	badField     = spec.StatusInvalidField | spec.DoNotRetry
@@ -43,6 +43,7 @@ type controller struct {
 	discovery bool
 	keepAlive uint32 // in milliseconds
 	cc        uint32
+	asked     uint16 // I/O queues, by Set Features
 	ioQueues  []uint16
 	gone      bool
 	events
@@ -58,6 +59,7 @@ type Queue struct {
 	closed      bool
 	powerLosses int        // when it was made
 	late        []spec.CQE // of reservation commands that had to wait
+	outstanding []uint16   // commands, where the target counts them
 }
 
 // NewQueue returns a queue that waits for its Connect command.
@@ -120,10 +122,14 @@ func (q *Queue) Disconnect() {
 func (q *Queue) Execute(e *spec.SQE, data []byte) (cqe spec.CQE, completed bool) {
 	var result uint64
 	var status spec.Status
+	q.retire(e)
 	switch {
 	case q.lostPower(), q.Dead() && q.id == 0:
 		status = spec.StatusPathError
 	case e[1] != 0x40: // SGLs, and no fusing
+		status = badField
+	case q.port.subsystem.Pedantic && q.setsReserved(e, data):
+		q.Forget(e)
 		status = badField
 	case e.Opcode() == spec.OpFabrics:
 		result, status = q.fabrics(e, data)
@@ -134,14 +140,14 @@ func (q *Queue) Execute(e *spec.SQE, data []byte) (cqe spec.CQE, completed bool)
 			return cqe, false
 		}
 	case e.Opcode() == spec.AdminAsyncEvent:
-		if q.controller.await(e.ID()) {
+		if q.controller.await(e.ID(), q.port.subsystem.AERL) {
 			return cqe, false
 		}
 		status = tooManyAsync
 	default:
 		result, status = q.admin(e, data)
 	}
-	cqe = spec.NewCQE(e.ID(), status, result)
+	cqe = spec.NewCQE(e.ID(), q.reported(status), result)
 	le.PutUint16(cqe[10:], q.id)
 	return cqe, true
 }
@@ -257,7 +263,7 @@ func (q *Queue) join(id, last, controllerID uint16, host string) (uint64, spec.S
 	switch {
 	case c == nil || c.host != host || c.discovery:
 		return inConnectData | connectID, badParameter
-	case id > s.IOQueues:
+	case id > s.granted(c):
 		return connectQueueID, badParameter
 	case !c.gone && slices.Contains(c.ioQueues, id), s.busy(c, func(queue uint16) bool { return queue == id }):
 		return 0, badSequence

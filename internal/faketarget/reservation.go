@@ -83,6 +83,9 @@ func (ns *Namespace) Reserve(r Registrant) {
 // targets do. One that passes runs whenever Execute is called, whoever holds the
 // reservation by then, and a Preempt and Abort waits for it.
 func (q *Queue) Admit(e *spec.SQE) spec.Status {
+	if q.overfull(e) {
+		return badSequence
+	}
 	ns := q.port.subsystem.Namespace(e.NSID())
 	if q.id == 0 || ns == nil || !changesData(e.Opcode()) {
 		return spec.StatusOK
@@ -90,12 +93,15 @@ func (q *Queue) Admit(e *spec.SQE) spec.Status {
 	status := ns.resv.allows(q)
 	if status == spec.StatusOK {
 		ns.resv.running = append(ns.resv.running, admitted{q, e.ID()})
+	} else {
+		q.retire(e)
 	}
-	return status
+	return q.reported(status)
 }
 
 // Forget ends an admitted command without executing it. It tells whether there was one.
 func (q *Queue) Forget(e *spec.SQE) bool {
+	q.retire(e)
 	ns := q.port.subsystem.Namespace(e.NSID())
 	if ns == nil {
 		return false
@@ -251,7 +257,7 @@ func (ns *Namespace) finishDrain() {
 }
 
 func (d *deferred) complete(status spec.Status) {
-	d.queue.late = append(d.queue.late, spec.NewCQE(d.entry.ID(), status, 0))
+	d.queue.late = append(d.queue.late, spec.NewCQE(d.entry.ID(), d.queue.reported(status), 0))
 }
 
 func (r *reservations) report(e *spec.SQE, data []byte) spec.Status {

@@ -5,13 +5,15 @@
 // goroutine, lock or clock, so a simulation that drives them replays exactly.
 // A [Server] puts them behind NVMe/TCP on loopback.
 //
-// The package refuses what Linux's target refuses, and lays out its data by its
+// A [Profile] says what a target refuses. The package lays out its data by its
 // own offsets, so that it checks the host's parsers instead of mirroring them.
 package faketarget
 
 import (
+	"cmp"
 	"encoding/binary"
 	"slices"
+	"time"
 )
 
 var le = binary.LittleEndian
@@ -32,6 +34,8 @@ type Limits struct {
 	MSDBD    uint8  // descriptors in a command
 	IOCCSZ   uint32 // a command and its in-capsule data, in 16 bytes
 	MQES     uint16 // entries in an I/O queue, less one
+	MAXCMD   uint16 // commands in an I/O queue; 0 for its entries
+	AERL     uint8  // event requests, less one
 	IOQueues uint16
 	ONCS     uint16
 	WZSL     uint8  // a zeroing is at most 4 KiB << WZSL; 0 for any size
@@ -47,6 +51,18 @@ type Limits struct {
 	KeepAliveStep uint32
 }
 
+// Lingers is how long a controller may execute commands after it last heard from its
+// host: the time that it needs to notice, and then to quiesce.
+func (l Limits) Lingers(keepAlive time.Duration) time.Duration {
+	notice := 2 * keepAlive
+	if l.TBKAS {
+		notice += keepAlive
+	}
+	return notice + time.Duration(l.CQT)*time.Millisecond
+}
+
+func (l Limits) maxCommands() uint16 { return cmp.Or(l.MAXCMD, l.MQES+1) }
+
 // Personality is what a target calls itself, and the habits that it does not report.
 type Personality struct {
 	Model, Firmware string
@@ -55,15 +71,19 @@ type Personality struct {
 	Drain           Drain
 	// OnlyHostID, unless zero, is the one host ID that may connect.
 	OnlyHostID [16]byte
+	Habits
 }
 
 // Personalities of real targets.
 var (
-	Linux   = Personality{Model: "Linux", Firmware: "6.13.0", Drain: DrainCrashes}
-	SPDK    = Personality{Model: "SPDK bdev Controller", Firmware: "26.05", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainGivesUp}
-	OldSPDK = Personality{Model: "SPDK bdev Controller", Firmware: "24.01.1", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainNone}
-	Ceph    = Personality{Model: "Ceph bdev Controller", Firmware: "24.01.1", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainNone}
+	Linux   = Personality{Model: "Linux", Firmware: "6.13.0", Drain: DrainCrashes, Habits: linuxHabits}
+	SPDK    = Personality{Model: "SPDK bdev Controller", Firmware: "26.05", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainGivesUp, Habits: spdkHabits}
+	OldSPDK = Personality{Model: "SPDK bdev Controller", Firmware: "24.01.1", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainNone, Habits: oldSPDKHabits}
+	Ceph    = Personality{Model: "Ceph bdev Controller", Firmware: "24.01.1", OUI: 0x5cd2e4, IgnoresFUA: true, Drain: DrainNone, Habits: oldSPDKHabits}
 )
+
+// Strict is no real target, so a host can assume nothing about it.
+var Strict = Personality{Model: "Strict", Firmware: "1", Habits: strictHabits}
 
 // ANAState is a port's asymmetric access state.
 type ANAState uint8
@@ -110,14 +130,12 @@ type Subsystem struct {
 	powerLosses int
 }
 
-// New returns a subsystem without ports or namespaces, whose limits are those of
-// Linux's RDMA target.
+// New returns a subsystem of [NvmetProfile], except that it gives each controller a
+// new ID, so that a test can tell them apart.
 func New(nqn string) *Subsystem {
-	return &Subsystem{NQN: nqn, Personality: Linux, Limits: Limits{
-		MDTS: 8, MSDBD: 1, IOCCSZ: 260, MQES: 127, IOQueues: 128,
-		ONCS: SupportsDiscard | SupportsWriteZeroes,
-		VWC:  true, TBKAS: true, ANA: true, KeepAliveStep: 1000,
-	}}
+	s := NvmetProfile.New(nqn)
+	s.ReusesIDs = false
+	return s
 }
 
 // AddPort adds an optimized port.
