@@ -38,7 +38,7 @@ type bed struct {
 func newBed(t *testing.T, transports ...string) *bed {
 	core, logs := observer.New(zap.InfoLevel)
 	b := &bed{
-		world: newWorld(1), t: t, subsystem: faketarget.New(testNQN), logs: logs,
+		world: newWorld(1), t: t, subsystem: profile.New(testNQN), logs: logs,
 		commands: map[string]int{}, ended: map[*block.Request]instant{},
 		options: Options{Subsystem: testNQN, HostNQN: testHost, StateFile: "state", Logger: zap.New(core)},
 	}

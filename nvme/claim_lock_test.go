@@ -21,7 +21,7 @@ func TestTheLockIsKeptWhileAWriteMayLand(t *testing.T) {
 	first := b.boot("a")
 	land := first.leaveGhost('o')
 	first.leave()
-	b.boot("a2").outlasts(5*time.Minute, land)
+	b.boot("a2").outlasts(latestWrite(), land)
 }
 
 func TestAVMThatStopsWithItsTargetOutOfReachLeavesTheNextOneAFence(t *testing.T) {

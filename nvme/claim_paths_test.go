@@ -11,7 +11,7 @@ import (
 
 // secondServer exports the same volume as b, with controllers and reservations of its own.
 func secondServer(b *bed) *bed {
-	other := faketarget.New(testNQN)
+	other := profile.New(testNQN)
 	other.Personality, other.ReusesIDs = b.subsystem.Personality, b.subsystem.ReusesIDs
 	ns := other.AddNamespace(faketarget.Namespace{Size: 1 << 30, UUID: simVolume, Reservations: true})
 	return &bed{world: b.world, t: b.t, subsystem: other, ns: ns, options: b.options}
@@ -37,7 +37,7 @@ func TestALockOnlyCrashIsFencedOnServersThatShareNothing(t *testing.T) {
 	newer := second.send(filled(0, 'n'))
 	b.pass(2 * time.Second)
 	land()
-	second.completes(newer, takeoverLimit)
+	second.completes(newer, takeoverLimit())
 	b.wantBlock('n')
 }
 

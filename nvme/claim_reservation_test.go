@@ -14,7 +14,7 @@ func TestTheReservationIsKeptWhileAWriteMayLand(t *testing.T) {
 	first := b.boot("a")
 	land := first.leaveGhost('o')
 	first.leave()
-	b.boot("b").outlasts(challengeTime, land)
+	b.boot("b").outlasts(min(challengeTime, latestWrite()), land)
 }
 
 // overtaken is a VM that has found the volume free, and whose Acquire runs only when
@@ -111,7 +111,7 @@ func TestACrashDuringAChangeOfHostIDLeavesNoWriteUnfenced(t *testing.T) {
 	n.wait(10 * time.Millisecond)
 	land := b.intercept(second, spec.IOWrite)
 	first.refusing, second.hanging = false, false
-	b.pass(linuxFence + 2*time.Second)
+	b.pass(fenceTime() + 2*time.Second)
 	n.restart().outlasts(10*time.Second, land)
 }
 
@@ -123,7 +123,7 @@ func TestATakeoverIsNotMistakenForServersThatDoNotShareReservations(t *testing.T
 	report := b.intercept(first.links[1], spec.IOReservationReport)
 	first.process.frozenUntil = b.now + time.Minute
 	second := b.boot("b")
-	second.completes(second.send(filled(0, 'b')), takeoverLimit)
+	second.completes(second.send(filled(0, 'b')), takeoverLimit())
 	second.leave()
 	report()
 	b.pass(time.Minute)
@@ -150,7 +150,7 @@ func TestATakeoverThatKeepsFailingDoesNotPileUpFences(t *testing.T) {
 
 func TestATakeoversFenceShortensNoOther(t *testing.T) {
 	for name, raise := range map[string]func(*Host, instant){
-		"it ends sooner": func(h *Host, now instant) { _ = h.fenceWholeDisk(now-linuxFence, 0, 0) },
+		"it ends sooner": func(h *Host, now instant) { _ = h.fenceWholeDisk(now-fenceTime(), 0, 0) },
 		"it is drained": func(h *Host, now instant) {
 			_ = h.fenceWholeDisk(now, 0, newRegistrantID(1))
 			h.noteDrained(newRegistrantID(1))
@@ -162,7 +162,7 @@ func TestATakeoversFenceShortensNoOther(t *testing.T) {
 				_ = n.host.fenceWholeDisk(n.now, 0, 0)
 				raise(n.host, n.now)
 			})
-			n.waits(n.send(write(0)), linuxFence-time.Second)
+			n.waits(n.send(write(0)), fenceTime()-time.Second)
 		})
 	}
 }

@@ -22,7 +22,8 @@ type node struct {
 	token   uint64 // its VM's
 }
 
-// newVolume is a bed with no sidecar of its own, and a namespace as described.
+// newVolume is a bed with no sidecar of its own, and a namespace as described. It has
+// the profile's limits, whatever its personality.
 func newVolume(t *testing.T, p faketarget.Personality, like faketarget.Namespace) *bed {
 	b := newBed(t)
 	like.Size, like.UUID = 1<<30, simVolume
@@ -31,10 +32,15 @@ func newVolume(t *testing.T, p faketarget.Personality, like faketarget.Namespace
 }
 
 func reservable(t *testing.T) *bed {
+	return newVolume(t, profile.Personality, faketarget.Namespace{Reservations: true})
+}
+
+// watchable is for tests of what only nvmet does: it shows whether a lost controller has ended.
+func watchable(t *testing.T) *bed {
 	return newVolume(t, faketarget.Linux, faketarget.Namespace{Reservations: true})
 }
 
-func lockOnly(t *testing.T) *bed { return newVolume(t, faketarget.Linux, faketarget.Namespace{}) }
+func lockOnly(t *testing.T) *bed { return newVolume(t, profile.Personality, faketarget.Namespace{}) }
 
 // node prepares a sidecar. The first letter of its name is its host.
 func (b *bed) node(name string, paths int) *node {

@@ -9,17 +9,24 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 )
 
+// withoutFlushes is a bed on which a write is one command.
+func withoutFlushes(t *testing.T) *bed {
+	b := newBed(t, "rdma")
+	b.options.FUA = FUATrust
+	return b
+}
+
 func TestTheUsualRequestNeedsNoTask(t *testing.T) {
-	b := newBed(t, "rdma").open()
+	b := withoutFlushes(t).open()
 	b.quickly(write(0))
-	b.quickly(request(block.OpRead, 0, 64<<10))
-	if s := b.host.Status(); len(b.queue.(*queue).tasks) != 0 || s.BytesZeroCopy != 68<<10 || s.Commands != 2 {
+	b.quickly(request(block.OpRead, 0, 16<<10))
+	if s := b.host.Status(); len(b.queue.(*queue).tasks) != 0 || s.BytesZeroCopy != 20<<10 || s.Commands != 2 {
 		t.Errorf("%d tasks; %+v", len(b.queue.(*queue).tasks), s.Counters)
 	}
 }
 
 func TestExpressWriteMeetsAFenceRaisedOnItsWay(t *testing.T) {
-	b := newBed(t, "rdma").open()
+	b := withoutFlushes(t).open()
 	req := write(0)
 	b.submit(req)
 	// Another worker's loss, of which this one hears only with the response in hand.
@@ -33,7 +40,7 @@ func TestExpressWriteMeetsAFenceRaisedOnItsWay(t *testing.T) {
 }
 
 func TestRefusalsKeepIdentifiersInTurn(t *testing.T) {
-	b := newBed(t, "rdma").open()
+	b := withoutFlushes(t).open()
 	b.links[0].refusesWhole = func() bool { return true }
 	l := b.host.view.Load().usable[0].lanes[0]
 	next := l.free.At(0)
@@ -44,7 +51,7 @@ func TestRefusalsKeepIdentifiersInTurn(t *testing.T) {
 }
 
 func TestExpressDoesNotOvertakeARequestThatWaits(t *testing.T) {
-	b := newBed(t, "rdma").open()
+	b := withoutFlushes(t).open()
 	q := b.queue.(*queue)
 	q.waiting.Push(q.newTask(request(block.OpDiscard, 0, 512)))
 	if b.quickly(write(0)); len(q.tasks) != 2 {

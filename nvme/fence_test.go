@@ -27,7 +27,7 @@ func TestAFenceHoldsOnlyOverlappingWrites(t *testing.T) {
 		if s := b.host.Status(); len(s.Fences) != 1 || s.Fences[0].Offset != 8192 || s.Fences[0].Length != 4096 {
 			t.Errorf("fences: %+v", s.Fences)
 		}
-		if err := b.takes(linuxFence, request(op, 12288-512, 1024)); err != nil || b.host.Status().FenceWaits != 1 {
+		if err := b.takes(fenceTime(), request(op, 12288-512, 1024)); err != nil || b.host.Status().FenceWaits != 1 {
 			t.Errorf("%v; %+v", err, b.host.Status())
 		}
 	}
@@ -65,6 +65,7 @@ func TestFenceTimeFollowsTheTarget(t *testing.T) {
 		3 * time.Second:          func(b *bed) { b.options.FenceTime = 3 * time.Second },
 	} {
 		b := newBed(t, "rdma")
+		b.subsystem.TBKAS, b.subsystem.KeepAliveStep, b.subsystem.CQT = true, 1000, 0
 		adjust(b)
 		b.open().orphan(write(0))
 		_ = b.takes(want, write(0))
@@ -82,7 +83,7 @@ func TestSomeReplaysWaitOutTheirOwnFence(t *testing.T) {
 		b.submit(req)
 		b.wait(10 * time.Millisecond)
 		b.links[0].hanging = false
-		if b.links[0].cut(); b.work(15*time.Second, req) || !b.work(time.Second, req) || req.Err != nil {
+		if b.links[0].cut(); b.work(fenceTime()-fenceMargin, req) || !b.work(time.Second, req) || req.Err != nil {
 			t.Errorf("%s: ended at %v with %v", name, b.ended[req], req.Err)
 		}
 	}
@@ -109,13 +110,13 @@ func TestRestart(t *testing.T) {
 			b.run(b.host.Stop)
 		})
 		b.quickly(write(4096))
-		_ = b.takes(linuxFence-5*time.Second, write(0))
+		_ = b.takes(fenceTime()-5*time.Second, write(0))
 	})
 	t.Run("after a crash all writes wait, and reads do not", func(t *testing.T) {
 		b, oldRun := restart(t, func(*bed) {})
 		b.run(func() { b.host.Recovered(oldRun + 1) })
 		b.quickly(request(block.OpRead, 0, 512))
-		_ = b.takes(linuxFence, write(1<<20))
+		_ = b.takes(fenceTime(), write(1<<20))
 	})
 	t.Run("too many replays wait behind one fence", func(t *testing.T) {
 		b, oldRun := restart(t, func(*bed) {})
@@ -125,7 +126,7 @@ func TestRestart(t *testing.T) {
 		}
 		b.submit(replays...)
 		b.run(func() { b.host.Recovered(oldRun) })
-		if b.work(linuxFence-time.Second, replays[0]) || len(b.host.Status().Fences) != 1 || len(b.ended) > 0 {
+		if b.work(fenceTime()-time.Second, replays[0]) || len(b.host.Status().Fences) != 1 || len(b.ended) > 0 {
 			t.Errorf("%d have ended, behind %d fences", len(b.ended), len(b.host.Status().Fences))
 		}
 		if b.wait(5 * time.Second); len(b.ended) != len(replays) {
@@ -144,7 +145,7 @@ func TestRestart(t *testing.T) {
 			if b.quickly(write(4096)); !b.work(100*time.Millisecond, alone) || b.ended[first]+b.ended[second] != 0 {
 				t.Error("a replay must pass its own fence, and no other")
 			}
-			_ = b.takes(linuxFence, write(0))
+			_ = b.takes(fenceTime(), write(0))
 		})
 	}
 }

@@ -15,7 +15,7 @@ func TestAFenceAfterAnUnansweredWriteStartsAnewWhenTheDiskAnswers(t *testing.T) 
 	n.waiter.Wake()
 	n.pass(time.Minute)
 	n.links[0].refusing = false
-	n.outlasts(linuxFence-time.Second, land)
+	n.outlasts(fenceTime()-time.Second, land)
 }
 
 // The disk may be working off a stall that ended before the first probe.
@@ -33,7 +33,7 @@ func TestReadsFromTheCacheDoNotEndAFence(t *testing.T) {
 	land := n.leaveGhost('o')
 	newer := n.send(filled(0, 'n'))
 	var flush func()
-	n.runUntil(linuxFence+5*time.Second, func() bool {
+	n.runUntil(fenceTime()+5*time.Second, func() bool {
 		if flush == nil {
 			flush = n.links[0].catch(spec.IOFlush)
 		}
@@ -42,7 +42,7 @@ func TestReadsFromTheCacheDoNotEndAFence(t *testing.T) {
 	n.waits(newer, 0)
 	land()
 	flush()
-	n.completes(newer, linuxFence+5*time.Second)
+	n.completes(newer, fenceTime()+5*time.Second)
 }
 
 func TestAFenceOutlastsItsSlowReplayThroughACrash(t *testing.T) {
@@ -50,7 +50,7 @@ func TestAFenceOutlastsItsSlowReplayThroughACrash(t *testing.T) {
 	land := n.strand(old)
 	n.links[0].cut()
 	replay := n.intercept(n.links[0], spec.IOWrite)
-	n.waits(old, linuxFence+5*time.Second)
+	n.waits(old, fenceTime()+5*time.Second)
 	n.full = true // so the fence's new time is not stored
 	replay()
 	n.completes(old, time.Second)

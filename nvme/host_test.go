@@ -78,7 +78,7 @@ func TestInfoAndLimitsFollowTheTarget(t *testing.T) {
 }
 
 func TestRequestsBeyondTheCreditWaitInOrder(t *testing.T) {
-	b := newBed(t, "rdma")
+	b := withoutFlushes(t)
 	b.options.QueueSize = 2
 	var order []uint64
 	b.open().links[0].executed = func(e *spec.SQE) {

@@ -48,6 +48,6 @@ func (n *node) outlasts(d time.Duration, land func()) {
 	req := n.send(filled(0, 'n'))
 	n.waits(req, d)
 	land()
-	n.completes(req, takeoverLimit)
+	n.completes(req, takeoverLimit())
 	n.wantBlock('n')
 }

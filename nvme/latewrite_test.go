@@ -25,7 +25,7 @@ func TestACrashedProcessIsDrainedInsteadOfWaitedOut(t *testing.T) {
 
 func TestATargetThatDoesNotDrainGetsTheTimer(t *testing.T) {
 	n := newVolume(t, faketarget.OldSPDK, faketarget.Namespace{Reservations: true}).boot("a")
-	n.restart().waits(n.send(write(0)), linuxFence-time.Second)
+	n.restart().waits(n.send(write(0)), fenceTime()-time.Second)
 }
 
 func TestADrainWaitsForAWriteHoweverLate(t *testing.T) {
@@ -66,7 +66,7 @@ func TestADrainWaitsForAWriteHoweverLate(t *testing.T) {
 				newer := n.send(filled(0, 'n'))
 				n.waits(newer, 20*time.Minute)
 				land()
-				n.completes(newer, linuxFence+5*time.Second)
+				n.completes(newer, fenceTime()+5*time.Second)
 				if b.pass(time.Minute); len(b.ns.Registrants()) != 1 || len(n.host.Status().Fences) != 0 {
 					t.Errorf("%v; %+v", b.ns.Registrants(), n.host.Status())
 				}
@@ -89,13 +89,13 @@ func TestTheInflightAreaNamesWhomToDrainWhenThereIsNoRecord(t *testing.T) {
 // A controller is unknown to every host but its own, and to every other server.
 func TestOnlyALostControllersOwnHostAndPathCanShowThatItHasEnded(t *testing.T) {
 	t.Run("another host NQN", func(t *testing.T) {
-		n := reservable(t).boot("a")
+		n := watchable(t).boot("a")
 		n.strand(filled(0, 'o'))
 		n.options.HostNQN += "-renamed"
-		n.restart().waits(n.send(write(0)), linuxFence-3*time.Second)
+		n.restart().waits(n.send(write(0)), fenceTime()-3*time.Second)
 	})
 	t.Run("another path", func(t *testing.T) {
-		n, old := reservable(t).node("a", 2), write(0)
+		n, old := watchable(t).node("a", 2), write(0)
 		n.links[1].transport = "tcp"
 		land := n.start(block.Client{}).strand(old)
 		n.links[0].refusing = true
@@ -110,7 +110,7 @@ func TestOnlyALostControllersOwnHostAndPathCanShowThatItHasEnded(t *testing.T) {
 }
 
 func TestAPauseWaitsForALostControllerToEnd(t *testing.T) {
-	b := reservable(t)
+	b := watchable(t)
 	n := b.boot("a")
 	land := n.strand(write(0))
 	n.cancel = true
@@ -131,14 +131,14 @@ func TestAPauseKeepsTheReservationUntilItsWritesAreDrained(t *testing.T) {
 	source.waiter.Wake()
 	b.pass(time.Second)
 	start := b.now
-	if source.pause(); b.now-start > linuxFence+stopPatience || !errors.Is(old.Err, block.ErrCanceled) {
+	if source.pause(); b.now-start > fenceTime()+stopPatience || !errors.Is(old.Err, block.ErrCanceled) {
 		t.Errorf("the pause took %v, and the write returned %v", b.now-start, old.Err)
 	}
 	destination := b.node("b", 1).start(block.Client{Migrated: true})
 	newer := destination.send(filled(0, 'n'))
 	destination.waits(newer, 10*time.Minute)
 	land()
-	destination.completes(newer, takeoverLimit)
+	destination.completes(newer, takeoverLimit())
 	b.wantBlock('n')
 }
 
@@ -207,7 +207,7 @@ func TestAFenceOutlastsItsSlowReplay(t *testing.T) {
 	newer := n.send(filled(0, 'n'))
 	n.waits(newer, 10*time.Second)
 	land()
-	n.completes(newer, 10*time.Second)
+	n.completes(newer, fenceTime()-5*time.Second)
 }
 
 func TestAPauseWaitsOutAStallButNotAnOutage(t *testing.T) {
@@ -219,7 +219,7 @@ func TestAPauseWaitsOutAStallButNotAnOutage(t *testing.T) {
 		n.waiter.Wake()
 		b.pass(time.Second)
 		start := b.now
-		if n.pause(); (b.now - start - stall - linuxFence).Abs() > 2*time.Second {
+		if n.pause(); (b.now - start - stall - fenceTime()).Abs() > 2*time.Second {
 			t.Errorf("with a stall of %v the pause took %v", stall, b.now-start)
 		}
 	}
@@ -233,7 +233,7 @@ func TestStoredFencesSurviveASuspend(t *testing.T) {
 	n.links[0].cut()
 	n.completes(old, time.Second)
 	n.terminate()
-	n.restart().waits(n.send(write(0)), linuxFence-3*time.Second)
+	n.restart().waits(n.send(write(0)), fenceTime()-3*time.Second)
 }
 
 func TestFenceTimeWhenTheTargetWillNotSayItsTimeout(t *testing.T) {
@@ -245,7 +245,7 @@ func TestFenceTimeWhenTheTargetWillNotSayItsTimeout(t *testing.T) {
 		}
 		return spec.StatusOK
 	}
-	if b.open(); b.host.fenceTime != 90*time.Second+fenceMargin {
+	if b.open(); b.host.fenceTime != profile.Lingers(30*time.Second)+fenceMargin {
 		t.Errorf("a fence lasts %v", b.host.fenceTime)
 	}
 }

@@ -11,8 +11,8 @@ import (
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
-// takeoverLimit covers a challenge, and a fence where the target does not drain.
-const takeoverLimit = challengeTime + linuxFence + 5*time.Second
+// takeoverLimit() covers a challenge, and a fence where the target does not drain.
+func takeoverLimit() time.Duration { return challengeTime + fenceTime() + 5*time.Second }
 
 func TestASecondVMWaitsUntilTheFirstHasLeft(t *testing.T) {
 	eachProtection(t, func(t *testing.T, b *bed, rival string) {
@@ -50,7 +50,7 @@ func TestAWaitingVMDoesNotSlipIntoARestartOrAShortPause(t *testing.T) {
 			interrupt()
 			b.pass(5 * time.Second)
 			first.restart()
-			first.completes(first.send(filled(0, 'a')), linuxFence+5*time.Second)
+			first.completes(first.send(filled(0, 'a')), fenceTime()+5*time.Second)
 		}
 		first.pause()
 		b.pass(time.Second)
@@ -69,7 +69,7 @@ func TestAVMTakesOverFromADeadOne(t *testing.T) {
 		req := second.send(filled(0, 'b'))
 		second.waits(req, challengeTime-3*time.Second)
 		land()
-		second.completes(req, takeoverLimit)
+		second.completes(req, takeoverLimit())
 		b.wantBlock('b')
 	})
 }
@@ -82,7 +82,7 @@ func TestATakeoverWaitsForTheDeadVMsWrites(t *testing.T) {
 		first.process.frozenUntil = never / 2
 		second := b.boot("b")
 		req := second.send(request(block.OpRead, 0, 512))
-		second.waits(req, challengeTime+linuxFence-3*time.Second)
+		second.waits(req, challengeTime+fenceTime()-3*time.Second)
 		land()
 		second.completes(req, 10*time.Second)
 	}
@@ -99,7 +99,7 @@ func TestAFrozenSidecarThatWasTakenOverChangesNothing(t *testing.T) {
 		}
 		stale := first.send(filled(0, 'A'))
 		second := b.boot("b")
-		second.completes(second.send(filled(0, 'b')), takeoverLimit)
+		second.completes(second.send(filled(0, 'b')), takeoverLimit())
 		first.waits(stale, 2*time.Minute)
 		first.wantWriter(WriterLost, "volume take")
 		second.leave()
@@ -140,7 +140,7 @@ func TestAPausedVMWhoseVolumeWasTakenDoesNotResume(t *testing.T) {
 			if _, err := b.operate("a", (*volumeAdmin).take); err != nil {
 				t.Fatal(err)
 			}
-			first.completes(req, takeoverLimit)
+			first.completes(req, takeoverLimit())
 			first.leave()
 			first.crash()
 			second.crash()

@@ -181,7 +181,8 @@ func TestCancelSparesAHealthyController(t *testing.T) {
 			b.wait(10 * time.Microsecond)
 		}
 		b.run(func() { b.queue.Cancel(func(*block.Request) bool { return true }) })
-		if !b.work(time.Second, req) || errors.Is(req.Err, block.ErrCanceled) != hanging || (len(b.host.Status().Fences) == 1) != hanging {
+		canceled := hanging || b.host.Status().Durability == DurabilityFlush // which a canceled write does not wait for
+		if !b.work(time.Second, req) || errors.Is(req.Err, block.ErrCanceled) != canceled || (len(b.host.Status().Fences) == 1) != hanging {
 			t.Errorf("hanging %v: %v; %+v", hanging, req.Err, b.host.Status())
 		}
 	}

@@ -34,7 +34,7 @@ func TestReservationsAreNotTakenWhereTheyDoHarm(t *testing.T) {
 
 // twoServers is a sidecar whose two paths lead to one disk, with reservations apart.
 func twoServers(t *testing.T) *node {
-	b, other := reservable(t), faketarget.New(testNQN)
+	b, other := reservable(t), profile.New(testNQN)
 	other.Personality = b.subsystem.Personality
 	// A VM has come and gone there.
 	used := other.AddNamespace(faketarget.Namespace{Size: 1 << 30, UUID: simVolume, Reservations: true})

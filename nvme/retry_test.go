@@ -102,7 +102,7 @@ func TestACommandThatIsSlowerThanTheTimeoutFinishes(t *testing.T) {
 		b.open().links[0].delay = func(e *spec.SQE) time.Duration { return map[uint8]time.Duration{slow: 100 * time.Second}[e.Opcode()] }
 		req := write(0)
 		if slow == spec.IODataset {
-			req = request(block.OpDiscard, 0, 1<<30)
+			req = request(block.OpDiscard, 0, 32<<20)
 		}
 		if _, err := b.do(req); err != nil || b.host.Status().Timeouts > 6 {
 			t.Errorf("opcode %d: %v; %+v", slow, err, b.host.Status().Counters)

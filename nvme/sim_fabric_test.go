@@ -359,10 +359,9 @@ func (c *simConn) Close() error {
 	return nil
 }
 
-// abandon leaves the target's unfinished commands to run as late as it may: it needs
-// three keep-alive timeouts to notice that the host is gone.
+// abandon leaves the target's unfinished commands to run as late as it may.
 func (c *simConn) abandon() {
-	promise := cmp.Or(c.ghostTime, 3*c.queue.KeepAlive())
+	promise := cmp.Or(c.ghostTime, c.subsystem.Lingers(c.queue.KeepAlive()))
 	for _, old := range c.pending {
 		ghost := *old
 		if old.done = true; !ghost.done && c.queue.ID() != 0 {

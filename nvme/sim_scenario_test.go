@@ -20,6 +20,7 @@ type targetKind struct {
 	reservations, persistent bool
 	// oneHostID makes it refuse any ID but the machine's.
 	oneHostID bool
+	limits    *faketarget.Limits // nil for those of nvmet
 }
 
 var patientSPDK = func() faketarget.Personality {
@@ -37,6 +38,7 @@ var targetKinds = []targetKind{
 	{name: "spdk", Personality: faketarget.SPDK, reservations: true, persistent: true},
 	{name: "old-spdk", Personality: faketarget.OldSPDK, reservations: true},
 	{name: "one-host-id", Personality: faketarget.Linux, reservations: true, persistent: true, oneHostID: true},
+	{name: "strict", Personality: faketarget.Strict, limits: &faketarget.StrictProfile.Limits, reservations: true, persistent: true},
 	// Only an orderly migration may change hosts.
 	{name: "plain", Personality: faketarget.Linux},
 }
@@ -87,6 +89,9 @@ func newScenario(seed uint64, kinds []targetKind, adjust func(*Options)) *scenar
 	w := newWorld(seed)
 	s := &scenario{world: w, subsystem: faketarget.New(testNQN), emulate: w.oneIn(4), totals: map[string]uint64{}}
 	s.kind = kinds[seed%uint64(len(kinds))]
+	if s.kind.limits != nil {
+		s.subsystem.Limits = *s.kind.limits
+	}
 	s.options = Options{
 		Subsystem: testNQN, Volume: uuidVolume(simVolume), StateFile: "state", ConnectLater: true,
 		Queues: 2, QueueSize: 2 + w.IntN(8), KeepAlive: 2 * time.Second, IOTimeout: 3 * time.Second,
@@ -127,7 +132,7 @@ func (s *scenario) newMachine(name string) *machine {
 	for i := range 1 + s.IntN(3) {
 		l := newLink(s.world, s.subsystem, fmt.Sprint(name, "-port", i), []string{"rdma", "tcp"}[s.IntN(2)])
 		l.limits.Descriptors, l.limits.CopyBelow = 1+s.IntN(2), 1024*s.IntN(2)
-		if s.kind.Drain == faketarget.DrainWaits {
+		if s.kind.Personality == patientSPDK {
 			l.ghostTime = 2 * time.Minute
 		}
 		l.fewerQueues = func(p *process) bool { return p.vm != nil && s.options.QueueSize > 2 && s.oneIn(3) }

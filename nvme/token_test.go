@@ -12,7 +12,7 @@ func TestAVMThatAnotherDisplacedOnItsOwnSocketDoesNotResume(t *testing.T) {
 	eachProtection(t, func(t *testing.T, b *bed, _ string) {
 		for _, c := range []struct{ hasToken, secondLeaves bool }{{true, true}, {true, false}, {false, true}} {
 			n := b.boot("a")
-			n.completes(n.send(filled(0, 'a')), takeoverLimit)
+			n.completes(n.send(filled(0, 'a')), takeoverLimit())
 			first := block.Client{Resumed: true, Run: n.host.Run()}
 			if c.hasToken {
 				first.Token = n.token

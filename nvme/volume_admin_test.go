@@ -21,7 +21,7 @@ func TestAStrangersReservationIsLeftAlone(t *testing.T) {
 	if _, err := b.operate("a", (*volumeAdmin).take); err != nil {
 		t.Fatal(err)
 	}
-	n.completes(req, linuxFence+5*time.Second)
+	n.completes(req, fenceTime()+5*time.Second)
 }
 
 func TestVolumeTakeStopsARunningVM(t *testing.T) {
@@ -34,7 +34,9 @@ func TestVolumeTakeStopsARunningVM(t *testing.T) {
 	n.waits(n.send(write(0)), time.Minute)
 	next := b.boot("a2")
 	req := next.send(write(0))
-	next.waits(req, linuxFence-3*time.Second) // for what the evicted VM has sent
+	if profile.Drain != faketarget.DrainGivesUp {
+		next.waits(req, fenceTime()-3*time.Second) // for what the evicted VM has sent
+	}
 	next.completes(req, 5*time.Second)
 }
 
@@ -49,7 +51,7 @@ func TestVolumeReleaseRemovesOnlyWhatTheDeadLeft(t *testing.T) {
 			t.Fatalf("%v; %+v", err, status)
 		}
 		next := b.boot("a2")
-		next.completes(next.send(write(0)), linuxFence+time.Second)
+		next.completes(next.send(write(0)), fenceTime()+time.Second)
 	})
 }
 
@@ -65,6 +67,6 @@ func TestVolumeReleaseKeepsTheFenceOfACrashedSidecar(t *testing.T) {
 	req := second.send(filled(0, 'b'))
 	b.pass(2 * time.Second)
 	land()
-	second.completes(req, takeoverLimit)
+	second.completes(req, takeoverLimit())
 	b.wantBlock('b')
 }

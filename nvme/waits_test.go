@@ -43,7 +43,7 @@ func TestStatusSaysWhatTheOldestRequestWaitsFor(t *testing.T) {
 			n.pass(40 * time.Second)
 			return func() { n.links[0].refusing = false }
 		}},
-		"a fence": {WaitFence, "", 15 * time.Second, func(n *node) func() {
+		"a fence": {WaitFence, "", fenceTime() - fenceMargin, func(n *node) func() {
 			n.leaveGhost('o')
 			return func() {}
 		}},
@@ -80,7 +80,7 @@ func TestARequestBooksEachWait(t *testing.T) {
 	n.options.QueueSize = 2
 	n.start(block.Client{}).leaveGhost('o')
 	req := n.send(write(0))
-	n.pass(linuxFence - time.Second)
+	n.pass(fenceTime() - time.Second)
 
 	// Another request has the only credit, before and after an outage.
 	n.links[0].delay = func(e *spec.SQE) time.Duration {
@@ -97,7 +97,7 @@ func TestARequestBooksEachWait(t *testing.T) {
 	n.links[0].refusing = false
 	n.completes(req, time.Minute)
 	for kind, want := range map[block.Wait][2]time.Duration{
-		block.WaitLimit: {0, 0}, block.WaitFence: {15, 16}, block.WaitCredit: {2, 7}, block.WaitPath: {20, 25},
+		block.WaitLimit: {0, 0}, block.WaitFence: {fenceTime() / time.Second, fenceTime()/time.Second + 1}, block.WaitCredit: {2, 7}, block.WaitPath: {20, 25},
 	} {
 		if got := req.Waits.Of(kind).Round(time.Second) / time.Second; got < want[0] || got > want[1] {
 			t.Errorf("wait %d lasted %d s, want %d", kind, got, want)

@@ -21,7 +21,7 @@ func TestAControllersNumberOnAnotherServerEndsNoFence(t *testing.T) {
 }
 
 func TestAFenceEndsWhenItsControllersNumberIsGivenAgain(t *testing.T) {
-	b := reservable(t)
+	b := watchable(t)
 	b.subsystem.ReusesIDs = true
 	n, old := b.boot("a"), filled(0, 'o')
 	land := n.strand(old)
@@ -34,7 +34,7 @@ func TestAFenceEndsWhenItsControllersNumberIsGivenAgain(t *testing.T) {
 }
 
 func TestAControllerThatIsSeenLateStillHoldsItsFence(t *testing.T) {
-	n, old := reservable(t).boot("a"), filled(0, 'o')
+	n, old := watchable(t).boot("a"), filled(0, 'o')
 	land := n.strand(old)
 	// The replay keeps the fence up beyond its time, and the target says nothing.
 	n.links[0].answer = func(queue uint16, e *spec.SQE) spec.Status {
@@ -45,14 +45,14 @@ func TestAControllerThatIsSeenLateStillHoldsItsFence(t *testing.T) {
 		return spec.StatusOK
 	}
 	n.links[0].cut()
-	n.waits(old, linuxFence+5*time.Second)
+	n.waits(old, fenceTime()+5*time.Second)
 	n.links[0].answer = nil
 	n.completes(old, 2*time.Second)
 	n.outlasts(5*time.Minute, land)
 }
 
 func TestACrashAfterAReconnectWaitsForTheNewController(t *testing.T) {
-	n := reservable(t).boot("a")
+	n := watchable(t).boot("a")
 	n.links[0].cut()
 	n.pass(time.Second)
 	land := n.strand(filled(0, 'o'))
@@ -60,8 +60,8 @@ func TestACrashAfterAReconnectWaitsForTheNewController(t *testing.T) {
 }
 
 func TestAControllerGetsNoWriteUntilItIsStored(t *testing.T) {
-	n := reservable(t).boot("a")
-	n.full = true
+	n := watchable(t).boot("a")
+	n.full, n.subsystem.ReusesIDs = true, false // the old ID is stored already
 	n.links[0].cut()
 	n.pass(time.Second)
 	req := n.send(write(0))
@@ -71,7 +71,7 @@ func TestAControllerGetsNoWriteUntilItIsStored(t *testing.T) {
 }
 
 func TestACrashWithAControllerThatCannotBeWatchedGetsTheTimer(t *testing.T) {
-	b := reservable(t)
+	b := watchable(t)
 	n := b.node("a", 2)
 	n.links[1].transport = "tcp"
 	n.start(block.Client{})
@@ -102,7 +102,7 @@ func TestAnotherServerUnderTheSameNameDoesNotEndAFence(t *testing.T) {
 				if len(n.host.Status().Fences) == 0 {
 					t.Error("the fence has ended after 1 s, and the first server still holds the write")
 				}
-				n.waits(n.send(filled(0, 'n')), linuxFence-3*time.Second)
+				n.waits(n.send(filled(0, 'n')), fenceTime()-3*time.Second)
 			})
 		}
 	}
@@ -110,7 +110,7 @@ func TestAnotherServerUnderTheSameNameDoesNotEndAFence(t *testing.T) {
 
 // The control queue carries flushes and probes, which the disk can hold with the write.
 func TestAHeldFlushDoesNotHideAHeldWrite(t *testing.T) {
-	b := reservable(t)
+	b := watchable(t)
 	n, old := b.boot("a"), filled(0, 'o')
 	land, conns, flush := n.strand(old), n.links[0].conns, spec.Admin(spec.IOFlush, 1)
 	control := conns[slices.IndexFunc(conns, func(c *simConn) bool {
@@ -145,7 +145,7 @@ func TestAFenceEndsWhenNoPathCanAskAnyMore(t *testing.T) {
 }
 
 func TestAFenceEndsAfterARestartWithNoReservations(t *testing.T) {
-	b := reservable(t)
+	b := watchable(t)
 	n := b.boot("a")
 	land := n.strand(filled(0, 'o'))
 	n.crash()
@@ -173,19 +173,19 @@ func TestAStandbyNeverPassesForTheServerThatHoldsTheWrite(t *testing.T) {
 			l.cut()
 			b.pass(time.Second)
 			again(n)
-			n.waits(n.send(filled(0, 'n')), linuxFence-3*time.Second)
+			n.waits(n.send(filled(0, 'n')), fenceTime()-3*time.Second)
 		})
 	}
 }
 
 func TestACrashWithTwoPathsNeedsNoTimer(t *testing.T) {
-	n := reservable(t).node("a", 2).start(block.Client{})
+	n := watchable(t).node("a", 2).start(block.Client{})
 	n.pass(time.Second)
 	n.restart().writes('a')
 }
 
 func TestATargetWithTwoQueuesKeepsTheReservationAndGetsTheTimer(t *testing.T) {
-	b := reservable(t)
+	b := watchable(t)
 	b.subsystem.IOQueues = 2
 	n := b.boot("a")
 	if n.writes('a'); n.host.Status().Writer.Protection != ProtectionReservation || n.host.Status().LateWrites != lateWrites(false) {
