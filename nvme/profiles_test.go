@@ -19,8 +19,8 @@ var onlyProfile = flag.String("profile", "", "run the scripted tests on only thi
 // profile is the kind of target that [newBed] makes.
 var profile = faketarget.NvmetProfile
 
-// firstPassOnly matches the slow tests that do not use the profile.
-const firstPassOnly = "^(TestSimulation|TestPlan)"
+// firstPassOnly matches the slow tests that choose their own targets, or need none.
+const firstPassOnly = "^(TestSimulation|TestPlan|TestADrainWaitsForAWriteHoweverLate)"
 
 // TestMain runs the tests once for each profile, so that no new test is left out.
 func TestMain(m *testing.M) {

@@ -1,7 +1,6 @@
 package nvme
 
 import (
-	"container/heap"
 	"errors"
 	"fmt"
 	"hash/fnv"
@@ -38,18 +37,36 @@ type event struct {
 	run    func()
 }
 
+func (e event) before(other event) bool {
+	return e.at < other.at || e.at == other.at && e.serial < other.serial
+}
+
+// eventHeap does without container/heap, which would allocate twice for each event.
 type eventHeap []event
 
-func (h eventHeap) Len() int { return len(h) }
-func (h eventHeap) Less(i, j int) bool {
-	return h[i].at < h[j].at || h[i].at == h[j].at && h[i].serial < h[j].serial
+func (h *eventHeap) push(e event) {
+	all := append(*h, e)
+	i := len(all) - 1
+	for ; i > 0 && e.before(all[(i-1)/2]); i = (i - 1) / 2 {
+		all[i] = all[(i-1)/2]
+	}
+	all[i], *h = e, all
 }
-func (h eventHeap) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
-func (h *eventHeap) Push(e any)   { *h = append(*h, e.(event)) }
-func (h *eventHeap) Pop() any {
-	e := (*h)[len(*h)-1]
-	*h = (*h)[:len(*h)-1]
-	return e
+
+func (h *eventHeap) pop() event {
+	all, n := *h, len(*h)-1
+	first, last, i := all[0], all[n], 0
+	for child := 1; child < n; i, child = child, 2*child+1 {
+		if child+1 < n && all[child+1].before(all[child]) {
+			child++
+		}
+		if !all[child].before(last) {
+			break
+		}
+		all[i] = all[child]
+	}
+	all[i], *h = last, all[:n]
+	return first
 }
 
 func newWorld(seed uint64) *world {
@@ -58,7 +75,7 @@ func newWorld(seed uint64) *world {
 
 func (w *world) after(d time.Duration, run func()) {
 	w.serial++
-	heap.Push(&w.events, event{w.now + d, w.serial, run})
+	w.events.push(event{w.now + d, w.serial, run})
 }
 
 // upTo favours short times, so that races get their chance beside long waits.
@@ -79,7 +96,7 @@ func (w *world) runUntil(limit time.Duration, done func() bool) bool {
 			w.now = end
 			return false
 		}
-		e := heap.Pop(&w.events).(event)
+		e := w.events.pop()
 		w.now = e.at
 		e.run()
 	}
