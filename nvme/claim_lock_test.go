@@ -43,7 +43,7 @@ func TestAnOldAnswerDoesNotCostAMigratedVMItsVolume(t *testing.T) {
 			source, destination := b.boot("a"), b.boot("a2")
 			b.pass(5 * time.Second)
 			destination.leave()
-			b.pass(time.Hour)
+			b.pass(longWait(time.Hour))
 
 			source.pause()
 			destination.attach(block.Client{Migrated: true})

@@ -20,7 +20,7 @@ func TestASecondVMWaitsUntilTheFirstHasLeft(t *testing.T) {
 		first.writes('a')
 		second := b.boot(rival)
 		read, written := second.send(request(block.OpRead, 0, 512)), second.send(filled(0, 'b'))
-		second.waits(read, 10*time.Minute)
+		second.waits(read, longWait(10*time.Minute))
 		second.waits(written, 0)
 		first.writes('A')
 		first.wantWriter(WriterHeld, "")

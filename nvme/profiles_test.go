@@ -53,6 +53,15 @@ func fenceTime() time.Duration {
 	return profile.Lingers((5*time.Second+step-1)/step*step) + 500*time.Millisecond
 }
 
+// longWait is for a time that only the host's own timers care about. Simulating it in
+// full on one profile is enough.
+func longWait(d time.Duration) time.Duration {
+	if profile == faketarget.NvmetProfile {
+		return d
+	}
+	return d / 10
+}
+
 // latestWrite is about how late a lost write can land on the profile, and still do no harm.
 func latestWrite() time.Duration {
 	if profile.Personality == faketarget.Linux {
