@@ -116,7 +116,7 @@ func TestAHeldFlushDoesNotHideAHeldWrite(t *testing.T) {
 	control := conns[slices.IndexFunc(conns, func(c *simConn) bool {
 		return slices.ContainsFunc(c.pending, func(a *arrival) bool { return a.entry.Opcode() == spec.IOReservationReport })
 	})].queue
-	control.Admit(&flush)
+	_ = control.Admit(&flush)
 	n.links[0].cut()
 	n.completes(old, time.Second)
 	newer := n.send(filled(0, 'n'))

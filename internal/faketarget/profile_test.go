@@ -58,7 +58,7 @@ func TestEachProfileRefusesInItsOwnWay(t *testing.T) {
 			return execute(b.io, spec.IOFlush, 2, nil)
 		}},
 		"a second event request": {[4]spec.Status{ok, ok, ok, tooManyAsync}, func(b bench) spec.Status {
-			execute(b.admin, spec.AdminAsyncEvent, 0, nil)
+			succeeds(t, execute(b.admin, spec.AdminAsyncEvent, 0, nil))
 			return execute(b.admin, spec.AdminAsyncEvent, 0, nil)
 		}},
 		"33 commands": {[4]spec.Status{ok, ok, ok, badSequence}, func(b bench) (status spec.Status) {
