@@ -21,7 +21,7 @@ func TestTheLockIsKeptWhileAWriteMayLand(t *testing.T) {
 	first := b.boot("a")
 	land := first.leaveGhost('o')
 	first.leave()
-	b.boot("a2").outlasts(5*time.Minute, land)
+	b.boot("a2").outlasts(latestWrite(), land)
 }
 
 func TestAVMThatStopsWithItsTargetOutOfReachLeavesTheNextOneAFence(t *testing.T) {
@@ -43,7 +43,7 @@ func TestAnOldAnswerDoesNotCostAMigratedVMItsVolume(t *testing.T) {
 			source, destination := b.boot("a"), b.boot("a2")
 			b.pass(5 * time.Second)
 			destination.leave()
-			b.pass(time.Hour)
+			b.pass(longWait(time.Hour))
 
 			source.pause()
 			destination.attach(block.Client{Migrated: true})

@@ -1,7 +1,6 @@
 package nvme
 
 import (
-	"container/heap"
 	"errors"
 	"fmt"
 	"hash/fnv"
@@ -38,18 +37,36 @@ type event struct {
 	run    func()
 }
 
+func (e event) before(other event) bool {
+	return e.at < other.at || e.at == other.at && e.serial < other.serial
+}
+
+// eventHeap does without container/heap, which would allocate twice for each event.
 type eventHeap []event
 
-func (h eventHeap) Len() int { return len(h) }
-func (h eventHeap) Less(i, j int) bool {
-	return h[i].at < h[j].at || h[i].at == h[j].at && h[i].serial < h[j].serial
+func (h *eventHeap) push(e event) {
+	all := append(*h, e)
+	i := len(all) - 1
+	for ; i > 0 && e.before(all[(i-1)/2]); i = (i - 1) / 2 {
+		all[i] = all[(i-1)/2]
+	}
+	all[i], *h = e, all
 }
-func (h eventHeap) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
-func (h *eventHeap) Push(e any)   { *h = append(*h, e.(event)) }
-func (h *eventHeap) Pop() any {
-	e := (*h)[len(*h)-1]
-	*h = (*h)[:len(*h)-1]
-	return e
+
+func (h *eventHeap) pop() event {
+	all, n := *h, len(*h)-1
+	first, last, i := all[0], all[n], 0
+	for child := 1; child < n; i, child = child, 2*child+1 {
+		if child+1 < n && all[child+1].before(all[child]) {
+			child++
+		}
+		if !all[child].before(last) {
+			break
+		}
+		all[i] = all[child]
+	}
+	all[i], *h = last, all[:n]
+	return first
 }
 
 func newWorld(seed uint64) *world {
@@ -58,7 +75,7 @@ func newWorld(seed uint64) *world {
 
 func (w *world) after(d time.Duration, run func()) {
 	w.serial++
-	heap.Push(&w.events, event{w.now + d, w.serial, run})
+	w.events.push(event{w.now + d, w.serial, run})
 }
 
 // upTo favours short times, so that races get their chance beside long waits.
@@ -79,7 +96,7 @@ func (w *world) runUntil(limit time.Duration, done func() bool) bool {
 			w.now = end
 			return false
 		}
-		e := heap.Pop(&w.events).(event)
+		e := w.events.pop()
 		w.now = e.at
 		e.run()
 	}
@@ -117,10 +134,34 @@ type process struct {
 }
 
 type coroutine struct {
+	*stack     // nil once it has ended
+	naps   int // tells a stale timer from the current one
+}
+
+// stack runs one coroutine after another. Growing a new one costs more than most
+// coroutines do.
+type stack struct {
 	next  func() (struct{}, bool)
-	stop  func()
 	yield func(struct{}) bool
-	naps  int // tells a stale timer from the current one
+	job   func()
+}
+
+// idleStacks is shared by all worlds, so tests that have one cannot be parallel.
+var idleStacks []*stack
+
+func takeStack() (s *stack) {
+	if n := len(idleStacks); n > 0 {
+		s, idleStacks = idleStacks[n-1], idleStacks[:n-1]
+		return s
+	}
+	s = new(stack)
+	s.next, _ = iter.Pull(func(yield func(struct{}) bool) {
+		for s.yield = yield; ; yield(struct{}{}) {
+			s.job()
+			s.job, idleStacks = nil, append(idleStacks, s)
+		}
+	})
+	return s
 }
 
 var errKilled = errors.New("killed")
@@ -130,16 +171,18 @@ func (p *process) Uptime() time.Duration { return p.now - p.bootedAt }
 func (p *process) Boot() string          { return fmt.Sprint("boot at ", p.bootedAt) }
 
 func (p *process) Go(f func()) {
-	c := new(coroutine)
-	c.next, c.stop = iter.Pull(func(yield func(struct{}) bool) {
+	c := &coroutine{stack: takeStack()}
+	c.job = func() {
 		defer func() {
+			c.stack = nil
 			if r := recover(); r != nil && r != any(errKilled) {
 				panic(r)
 			}
 		}()
-		c.yield = yield
-		f()
-	})
+		if !p.dead {
+			f()
+		}
+	}
 	p.all = append(p.all, c)
 	p.resume(c, p.upTo(100*time.Microsecond))
 }
@@ -148,7 +191,7 @@ func (p *process) resume(c *coroutine, d time.Duration) {
 	nap := c.naps
 	p.after(d, func() {
 		switch {
-		case p.dead || c.naps != nap:
+		case p.dead || c.naps != nap || c.stack == nil:
 		case p.now < p.frozenUntil:
 			p.resume(c, p.frozenUntil-p.now+p.upTo(time.Millisecond))
 		default:
@@ -161,7 +204,7 @@ func (p *process) resume(c *coroutine, d time.Duration) {
 }
 
 func (p *process) park() {
-	if p.dead || !p.running.yield(struct{}{}) {
+	if p.dead || !p.running.yield(struct{}{}) || p.dead {
 		panic(errKilled)
 	}
 }
@@ -184,7 +227,9 @@ func (p *process) preempt() {
 func (p *process) kill() {
 	p.dead = true
 	for _, c := range p.all {
-		c.stop()
+		if c.stack != nil {
+			c.next()
+		}
 	}
 	maps.DeleteFunc(p.locks, func(_ string, l *simLock) bool { return l.process == p })
 }
