@@ -46,7 +46,7 @@ func TestARecalledDiskNoticesWhatHappenedDuringTheOutage(t *testing.T) {
 		mend := n.outage()
 		req := n.restart().send(filled(0, 'a'))
 		other := b.boot("b")
-		other.completes(other.send(filled(0, 'b')), takeoverLimit)
+		other.completes(other.send(filled(0, 'b')), takeoverLimit())
 		other.leave()
 		mend()
 		n.waits(req, time.Minute)
