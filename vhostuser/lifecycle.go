@@ -149,7 +149,7 @@ func (s *session) pauseRing(v *vring) error {
 }
 
 // stopRing ends a ring's I/O. What has not finished by the stop timeout goes back
-// into the ring or fails. After the last ring, another host may use the disk.
+// into the ring. After the last ring, another host may use the disk.
 func (s *session) stopRing(v *vring) error {
 	defer v.kick.replace(noEvent)
 	if v.held {

@@ -40,28 +40,60 @@ func TestStopWaitsForRequestsAndThenForFences(t *testing.T) {
 	}
 }
 
-func TestBoundedStopHandsBackWhatItCanAndFailsTheRest(t *testing.T) {
+func TestBoundedStopPutsEveryUnfinishedRequestBack(t *testing.T) {
 	b := serve(t, Options{StopTimeout: soon})
-	vm := b.dial(frontend.Options{StartIndex: 65534})
+	vm := b.dial(frontend.Options{QueueSize: 4096, MaxSegments: 1, StartIndex: 65534})
 	q := vm.Queue(0)
 	b.disk.holdIf(func(r *block.Request) bool { return r.Offset != 512 })
-	trapped, quick := post(t, vm, 0, write, 0), post(t, vm, 0, write, 512)
-	newest := []*frontend.Request{post(t, vm, 0, write, 1024), post(t, vm, 0, read, 1536)}
+	overtaken, quick := post(t, vm, 0, write, 0), post(t, vm, 0, write, 512)
+	open := []*frontend.Request{overtaken, post(t, vm, 0, write, 1024), post(t, vm, 0, read, 1536)}
 	must(t, q.Await(quick))
 	b.disk.waitOpen(3)
 
-	must(t, vm.Stop())
-	if err := q.Await(trapped); !errors.Is(err, frontend.StatusIOError) {
-		t.Errorf("the request behind a completed one: %v", err)
-	}
-	if q.Base() != 0 || q.UsedIndex() != 0 || q.Open() != 2 {
+	must(t, errors.Join(vm.StartLogging(), vm.Stop()))
+	if q.Base() != 65535 || q.UsedIndex() != 65535 || q.Open() != 3 {
 		t.Fatalf("base %d, used index %d, %d open", q.Base(), q.UsedIndex(), q.Open())
 	}
+	if _, avail, _ := q.Areas(); !slices.Contains(vm.DirtyPages(), (avail.Addr+4+2*4095)&^4095) {
+		t.Error("the rewritten entry of the available ring is not logged")
+	}
 	// Another host goes by the base alone.
-	must(t, vm.MoveTo(serve(t, Options{}).path))
-	for _, r := range newest {
+	destination := serve(t, Options{})
+	must(t, vm.MoveTo(destination.path))
+	for _, r := range open {
 		must(t, q.Await(r))
 	}
+	if here, there := b.Stats().Ops[block.OpWrite], destination.Stats().Ops[block.OpWrite]; here.Requests != 1 || there.Requests != 2 {
+		t.Errorf("writes on the source: %+v; on the destination: %+v", here, there)
+	}
+}
+
+// Storage is so slow that each stop cancels requests that others have overtaken.
+func TestStopsUnderLoadFailAndLoseNothing(t *testing.T) {
+	b := serve(t, Options{StopTimeout: time.Millisecond, Workers: 2})
+	vm := b.dial(frontend.Options{Queues: 2, QueueSize: 8, StartIndex: 65400})
+	v, err := frontend.NewVerifier(vm, frontend.Load{Seed: 1, Depth: 8, Length: 256 << 10, MaxSize: 4096})
+	must(t, err)
+	ctx, stop := context.WithCancel(t.Context())
+	wait, _ := background(t, func() error { _, err := v.Run(ctx); stop(); return err })
+	for range 30 {
+		b.disk.holdIf(func(r *block.Request) bool { return r.Offset/512%3 == 0 })
+		eventually(t, "only held requests", func() (stuck bool) {
+			b.disk.locked(func() {
+				open := b.disk.open()
+				stuck = len(open) > 0 && !slices.ContainsFunc(open, b.disk.queues[0].ready)
+			})
+			return stuck || ctx.Err() != nil
+		})
+		must(t, vm.Stop())
+		b.disk.holdIf(nil)
+		before := v.Completed()
+		must(t, vm.Start())
+		eventually(t, "progress", func() bool { return v.Completed() > before || ctx.Err() != nil })
+	}
+	stop()
+	wait()
+	must(t, v.Check(vm))
 }
 
 func TestRingsThatStopTogetherShareOneTimeout(t *testing.T) {

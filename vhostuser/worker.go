@@ -238,7 +238,7 @@ func (w *worker) catchUp(r *ring, size int) {
 // retire lets go of a ring that has no request with the device.
 func (w *worker) retire(r *ring) {
 	if r.halted&haltUnmapped == 0 {
-		if err := guestmem.Guard(func() { w.giveUp(r) }); err != nil {
+		if err := guestmem.Guard(func() { w.requeue(r) }); err != nil {
 			w.breakRing(r, err)
 		}
 		w.publish()
@@ -253,26 +253,12 @@ func (w *worker) retire(r *ring) {
 	w.touched = slices.DeleteFunc(w.touched, same)
 }
 
-// giveUp puts a ring's canceled requests back, and fails those that cannot go.
-func (w *worker) giveUp(r *ring) {
-	if len(r.again) == 0 {
-		return
-	}
-	failed := r.vq.HandBack(r.again)
-	w.log.Warn("stopping a ring with requests unfinished", zap.Int("ring", r.index),
-		zap.Int("handed_back", len(r.again)-len(failed)), zap.Int("failed", len(failed)))
-	for _, head := range failed {
-		s := w.spare()
-		submit, err := w.parse(r, head, s)
-		if err != nil {
-			w.breakRing(r, err)
-			continue
-		}
-		if submit {
-			s.Err = block.ErrCanceled
-			w.count(s)
-		}
-		w.complete(r, s)
+// requeue puts a ring's canceled requests back into it.
+func (w *worker) requeue(r *ring) {
+	if len(r.again) > 0 {
+		w.log.Warn("stopping a ring with requests unfinished: they run again when the VM does",
+			zap.Int("ring", r.index), zap.Int("requests", len(r.again)))
+		r.vq.Requeue(r.again)
 	}
 }
 

@@ -98,10 +98,7 @@ func (w *world) process(rounds int, finish bool) {
 	if finish {
 		work(func() bool { return true })
 	}
-	for _, head := range r.HandBack(open) {
-		r.Push(head, 0)
-	}
-	r.Publish()
+	r.Requeue(open)
 	r.Stop()
 	w.base = r.Base()
 }

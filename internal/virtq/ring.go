@@ -10,9 +10,11 @@
 package virtq
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
 )
@@ -196,43 +198,30 @@ func (r *Ring) Take(head uint16) error {
 
 var errPostedTwice = fmt.Errorf("%w: a descriptor was posted again while in flight", ErrCorrupt)
 
-// HandBack undoes Take for as many of the given open heads as it can, and
-// returns the others. A ring's position is one number, so a request can go back
-// only if all that were taken after it do.
-func (r *Ring) HandBack(heads []uint16) []uint16 {
-	left := make(map[uint16]bool, len(heads))
-	for _, head := range heads {
-		left[head] = true
-	}
-	for head := r.availEntry(r.nextAvail - 1); left[head]; head = r.availEntry(r.nextAvail - 1) {
-		delete(left, head)
-		r.record.unmark(head)
-		r.nextAvail--
-	}
-	var kept []uint16
-	for _, head := range heads {
-		if left[head] {
-			kept = append(kept, head)
-		}
-	}
-	return kept
-}
-
-// Requeue hands back all of the ring's open heads, given oldest first. To that end
-// it writes them over the newest entries that were taken from the available ring.
-// The driver is done with those, and cannot need their slots again while as many
-// requests are open.
+// Requeue undoes Take for all of the ring's open heads, so that whoever runs the ring
+// next takes them again, oldest first. It sorts heads.
+//
+// A ring's position is one number, so they must be the last entries before it. Where
+// they are not, because a newer request has completed, Requeue writes them over those
+// entries. The driver is done with these, and cannot need their slots again while as
+// many requests are open.
 func (r *Ring) Requeue(heads []uint16) {
+	slices.SortFunc(heads, func(a, b uint16) int { return cmp.Compare(r.record.marks[a], r.record.marks[b]) })
 	for i, head := range heads {
 		if idx := r.nextAvail - uint16(len(heads)-i); r.availEntry(idx) != head {
 			le.PutUint16(r.avail[ringHeader+2*int(idx&r.mask):], head)
+			stored()
 		}
 	}
-	stored()
 	if region := r.regions[1]; r.log != nil {
 		r.log.Mark(region.Guest+guestmem.GuestAddr(r.layout.Avail-region.Frontend), uint64(len(r.avail)))
 	}
-	r.HandBack(heads)
+	// Newest first: after a crash, the next process replays the marked ones and
+	// finds the others right behind them.
+	for _, head := range slices.Backward(heads) {
+		r.record.unmark(head)
+		r.nextAvail--
+	}
 }
 
 // Push adds a finished request to the used ring. The guest sees it at Publish.

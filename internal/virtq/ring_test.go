@@ -155,17 +155,17 @@ func TestKicksAreAskedForOnlyWhenArmed(t *testing.T) {
 	}
 }
 
-func TestHandBackTakesOnlyTheNewestRequests(t *testing.T) {
+func TestRequeueOffersEveryOpenRequestAgainOldestFirst(t *testing.T) {
 	d := newDriver(t)
 	d.reset(65533)
 	r := d.mustStart(t, 0)
 	d.takeAll(t, r, 5, 1, 6, 2, 0)
 	r.Push(6, 0)
 	r.Publish()
-	if kept := r.HandBack([]uint16{0, 5, 2, 1}); !slices.Equal(kept, []uint16{5, 1}) || r.Base() != 0 {
-		t.Fatalf("kept %v, base %d", kept, r.Base())
+	if r.Requeue([]uint16{0, 5, 2, 1}); r.Base() != 65534 {
+		t.Fatalf("base %d", r.Base())
 	}
-	if heads, err := r.Peek(make([]uint16, 8)); err != nil || !slices.Equal(heads, []uint16{2, 0}) || r.Take(2) != nil {
+	if heads, err := r.Peek(make([]uint16, 8)); err != nil || !slices.Equal(heads, []uint16{5, 1, 2, 0}) || r.Take(5) != nil {
 		t.Errorf("the ring now offers %v (%v)", heads, err)
 	}
 }

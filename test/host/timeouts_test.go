@@ -131,8 +131,7 @@ func stuckDisk(t *testing.T) (*fakeStorage, *faultrig.Disk, *faketarget.Held, *f
 func TestStopWithStorageStuck(t *testing.T) {
 	t.Parallel()
 	target, disk, held, oldest := stuckDisk(t)
-	// A ring's base can hand back only what lies behind its last completion.
-	disk.Expect(1, 0)
+	disk.Expect(1, 0) // overtakes it
 	newest := disk.Begin(0, frontend.TypeWrite, 2, 'n')
 	disk.Until("both writes to be open", func(control.Status) bool { return len(held.Calls()) == 2 })
 
@@ -143,14 +142,14 @@ func TestStopWithStorageStuck(t *testing.T) {
 	if fences := disk.Now().Fences; len(fences) != 0 {
 		t.Errorf("the stop was answered with fences standing: %+v", fences)
 	}
-	disk.ExpectFailure(oldest)
-	if q := disk.VM.Queue(0); newest.Done() || q.Base() != q.AvailIndex()-1 {
-		t.Fatalf("the newest write was not handed back: base %d of %d", q.Base(), q.AvailIndex())
+	if q := disk.VM.Queue(0); oldest.Done() || newest.Done() || q.Base() != q.AvailIndex()-2 {
+		t.Fatalf("the writes were not handed back: base %d of %d", q.Base(), q.AvailIndex())
 	}
 
 	target.Intercept(nil)
 	disk.Must(disk.VM.Start())
-	disk.Must(newest.Wait())
+	disk.Must(errors.Join(oldest.Wait(), newest.Wait()))
+	disk.Expect(0, 's')
 	disk.Expect(2, 'n')
 }
 
