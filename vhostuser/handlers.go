@@ -26,6 +26,7 @@ var handlers = map[request]handler{
 	setProtocolFeatures: {"SET_PROTOCOL_FEATURES", (*session).setProtocolFeatures, false},
 	getQueueNum:         {"GET_QUEUE_NUM", constant(maxRings), true},
 	setBackendReqFD:     {"SET_BACKEND_REQ_FD", (*session).setBackendReqFD, false},
+	iotlbMessage:        {"IOTLB_MSG", (*session).iotlbMessage, false},
 	getConfig:           {"GET_CONFIG", (*session).getConfig, true},
 	setConfig:           {"SET_CONFIG", (*session).setConfig, false},
 
@@ -71,7 +72,10 @@ func (s *session) setFeatures(m *message) error {
 	// The low bits are the disk's, and a VM may know them from a process with
 	// other settings. The high ones change the meaning of rings and addresses.
 	if unknown := features >> 32 << 32 &^ transportFeatures; unknown != 0 {
-		return fmt.Errorf("features %#x were not offered: turn off packed rings and iommu_platform", unknown)
+		return fmt.Errorf("features %#x were not offered: turn off packed rings and other ring options", unknown)
+	}
+	if features&featureAccessPlatform != 0 {
+		return s.refuseIOMMU()
 	}
 	s.features = features
 	s.refreshDisk()

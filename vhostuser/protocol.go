@@ -34,6 +34,7 @@ const (
 	getQueueNum         request = 17
 	setVringEnable      request = 18
 	setBackendReqFD     request = 21
+	iotlbMessage        request = 22
 	getConfig           request = 24
 	setConfig           request = 25
 	getInflightFD       request = 31
@@ -66,10 +67,13 @@ const (
 )
 
 const (
-	featureLogAll     = 1 << 26
-	featureProtocol   = 1 << 30
-	featureVersion1   = 1 << 32
-	transportFeatures = featureLogAll | featureProtocol | featureVersion1 | virtq.FeatureIndirect | virtq.FeatureEventIdx
+	featureLogAll         = 1 << 26
+	featureProtocol       = 1 << 30
+	featureVersion1       = 1 << 32
+	featureAccessPlatform = 1 << 33
+
+	transportFeatures = featureLogAll | featureProtocol | featureVersion1 | featureAccessPlatform |
+		virtq.FeatureIndirect | virtq.FeatureEventIdx
 )
 
 // STATUS is left out because QEMU 7.2 resets the status before it stops the

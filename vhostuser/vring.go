@@ -205,7 +205,7 @@ func (s *session) getVringBase(m *message) error {
 	if err != nil {
 		return err
 	}
-	if !s.greeted && s.features == 0 {
+	if !s.greeted && s.features == 0 && !s.refused {
 		// This QEMU 7.2 started the ring with an earlier process, so any number
 		// would be a lie. An empty reply makes it go by the used index.
 		s.log.Warn("the front end stops a ring that it never started here: resume the VM before it is saved or migrated")
