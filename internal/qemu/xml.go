@@ -169,6 +169,11 @@ func AddToDomain(text string, disks []Disk, dev string, hugePages bool) (string,
 	if err := checkAddition(domain, disks); err != nil {
 		return "", err
 	}
+	if slices.ContainsFunc(disks, func(d Disk) bool { return d.Boot }) {
+		if err := checkFirstBootIsFree(text); err != nil {
+			return "", err
+		}
+	}
 	domain.MemoryBacking = shareMemory(domain.MemoryBacking, hugePages)
 	if parts := unsharedIn(domain); len(parts) > 0 {
 		return "", fmt.Errorf("%s; make that shared first", strings.Join(parts, ", "))
@@ -213,8 +218,29 @@ func checkAddition(domain *libvirtxml.Domain, disks []Disk) error {
 		if d.Boot && domain.OS != nil && slices.ContainsFunc(domain.OS.BootDevices, func(b libvirtxml.DomainBootDevice) bool { return b.Dev != "hd" }) {
 			return errors.New("libvirt refuses a disk's boot order beside <boot> in <os>; remove that element, or leave --boot out")
 		}
-		if d.Boot && slices.ContainsFunc(domain.Devices.Disks, func(o libvirtxml.DomainDisk) bool { return o.Boot != nil && o.Boot.Order == 1 }) {
-			return errors.New("another disk has boot order 1; change that, or leave --boot out")
+	}
+	return nil
+}
+
+// checkFirstBootIsFree looks at devices of every kind, even one that only a newer
+// libvirt knows: they share one boot order, and libvirt refuses a number used twice.
+func checkFirstBootIsFree(text string) error {
+	var domain struct {
+		Devices struct {
+			All []struct {
+				XMLName xml.Name
+				Boot    struct {
+					Order uint `xml:"order,attr"`
+				} `xml:"boot"`
+			} `xml:",any"`
+		} `xml:"devices"`
+	}
+	if err := xml.Unmarshal([]byte(text), &domain); err != nil {
+		return fmt.Errorf("read the domain's XML: %w", err)
+	}
+	for _, device := range domain.Devices.All {
+		if device.Boot.Order == 1 {
+			return fmt.Errorf("the domain's <%s> has boot order 1; change that, or leave --boot out", device.XMLName.Local)
 		}
 	}
 	return nil

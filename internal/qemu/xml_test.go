@@ -70,6 +70,21 @@ func TestAddToDomainRefuses(t *testing.T) {
 	}
 }
 
+func TestBootOrderIsSharedByEveryKindOfDevice(t *testing.T) {
+	for _, kind := range []string{"disk", "interface", "hostdev", "redirdev", "future"} {
+		add := func(order string, boot bool) error {
+			device := "<" + kind + " type='" + map[string]string{"interface": "user", "redirdev": "spicevmc", "hostdev": "pci"}[kind] + "' mode='subsystem'>"
+			text := "<domain><devices>" + device + "<boot order='" + order + "'/></" + kind + "></devices></domain>"
+			_, err := AddToDomain(text, []Disk{{Socket: "/a", Boot: boot}}, "", false)
+			return err
+		}
+		wantError(t, add("1", true), "<"+kind+"> has boot order 1")
+		wantError(t, add("01", true), "<"+kind+"> has boot order 1")
+		check(t, add("2", true))
+		check(t, add("1", false))
+	}
+}
+
 func vhostDisk(socket, inSource, dev string) string {
 	return "<disk type='vhostuser'><source type='unix' path='" + socket + "'>" + inSource + "</source><target dev='" + dev + "'/></disk>"
 }
