@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
@@ -133,19 +134,25 @@ func (s *session) getConfig(m *message) error {
 	if err := m.decode(&h); err != nil {
 		return err
 	}
-	if h.Offset > maxConfig || h.Size > maxConfig-h.Offset {
+	offset := h.Offset
+	if offset == mmioConfigOffset {
+		offset = 0
+	}
+	if offset > maxConfig || h.Size > maxConfig-offset {
+		s.log.Warn(fmt.Sprintf("refused GET_CONFIG for %d bytes at offset %d, since the configuration ends at %d: update the front end",
+			h.Size, h.Offset, maxConfig), zap.Int32("pid", s.peer.Pid))
 		return nil // an empty reply is the protocol's way to say no
 	}
 	// The workers learn a new size no later than the guest.
 	size := s.server.dev.Info().Size
 	disk := s.disk()
 	s.refreshDisk()
-	if h.Offset == 0 {
+	if offset == 0 && h.Size >= capacitySize {
 		s.toldSize = size
 	}
 	var space [maxConfig]byte
 	copy(space[:], disk.Config(maxRings))
-	return m.answer(h, space[h.Offset:][:h.Size])
+	return m.answer(h, space[offset:][:h.Size])
 }
 
 func (s *session) setConfig(m *message) error {

@@ -80,6 +80,10 @@ func (s *session) startRing(v *vring) error {
 		// A guest that is past its first request may know the size from another
 		// process or host.
 		s.announceSize(v.base != 0)
+		disk := s.disk()
+		if err := disk.CheckDriver(); err != nil {
+			s.log.Warn(err.Error(), zap.Int32("pid", s.peer.Pid))
+		}
 	}
 	return nil
 }

@@ -59,6 +59,11 @@ const (
 	maxFDs     = 32 // QEMU sends at most 8, Rust front ends 32
 	maxConfig  = 256
 
+	// mmioConfigOffset is where virtio-mmio has the configuration space, and where
+	// older releases of cloud-hypervisor ask for it. It can mean nothing else.
+	mmioConfigOffset = 0x100
+	capacitySize     = 8 // the configuration's first field
+
 	// maxRings is all that SET_VRING_KICK and SET_VRING_CALL can tell apart.
 	maxRings      = 256
 	ringIndexMask = maxRings - 1

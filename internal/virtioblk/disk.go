@@ -61,6 +61,8 @@ type Disk struct {
 	info    block.Info
 	serial  [serialSize]byte
 	changes block.Flags // of every request that modifies the disk
+
+	knowsBlockSize bool
 }
 
 // CheckSerial refuses a serial number that a guest could not read whole.
@@ -78,13 +80,24 @@ func NewDisk(info block.Info, serial string, accepted uint64) Disk {
 	most := uint64(math.MaxInt32)
 	info.MaxDiscard = min(info.MaxDiscard, most) &^ uint64(info.BlockSize-1)
 	info.MaxWriteZeroes = min(info.MaxWriteZeroes, most) &^ uint64(info.BlockSize-1)
-	d := Disk{info: info}
+	d := Disk{info: info, knowsBlockSize: accepted&featureBlockSize != 0}
 	copy(d.serial[:], serial)
 	if accepted&featureFlush == 0 {
 		d.changes = block.Durable // this driver will never flush
 	}
 	return d
 }
+
+// CheckDriver tells if the driver will take the disk's blocks for smaller than they
+// are, as every guest of Firecracker does.
+func (d *Disk) CheckDriver() error {
+	if d.knowsBlockSize || d.info.BlockSize == 1<<sectorShift {
+		return nil
+	}
+	return fmt.Errorf("the guest is not told that the disk has blocks of %d bytes, so its smaller requests will fail: %s", d.info.BlockSize, cureSectors)
+}
+
+const cureSectors = "serve the disk with --logical-block-size 512"
 
 // Features are the ones to offer.
 func (d *Disk) Features() uint64 {

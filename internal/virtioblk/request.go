@@ -35,6 +35,7 @@ var (
 	errShort      = errors.New("the request is shorter than its header")
 	errDirection  = errors.New("a data buffer has the wrong direction")
 	errMisaligned = errors.New("the range is not aligned to the block size")
+	errSubBlock   = errors.New("the range is aligned to 512-byte sectors, and the disk has larger blocks: " + cureSectors)
 	errPastEnd    = errors.New("the range ends beyond the disk")
 	errTooLong    = errors.New("the range is longer than the disk allows")
 	errReadOnly   = errors.New("the disk is read-only")
@@ -155,6 +156,9 @@ func (d *Disk) place(r *Request, sector, size, stray uint64) error {
 	case sector > d.info.Size>>sectorShift || size > d.info.Size-offset:
 		return errPastEnd
 	case (offset|size)&uint64(d.info.BlockSize-1) != 0:
+		if size%(1<<sectorShift) == 0 {
+			return errSubBlock
+		}
 		return errMisaligned
 	}
 	r.Offset, r.Length = offset, size
