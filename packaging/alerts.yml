@@ -65,7 +65,7 @@ groups:
         expr: vhost_blk_rdma_refused > 0
         labels: {severity: critical}
         annotations:
-          summary: Disk {{ $labels.disk }} does not serve the VM that is attached.
+          summary: Disk {{ $labels.disk }} does not serve its VM.
           description: vhost-blk-rdma status gives the reason, such as memory that is not shared.
 
       - alert: VhostBlkRingBroken

@@ -46,10 +46,10 @@ func (s *session) startRing(v *vring) error {
 	}
 	record, err := s.inflight.record(v.index)
 	if err != nil {
-		return fmt.Errorf("ring %d: %w", v.index, err)
+		return v.fail(err)
 	}
 	if s.holdRing(v) {
-		s.problem = ""
+		s.noteStart(v)
 		return nil
 	}
 	var vq *virtq.Ring
@@ -58,24 +58,27 @@ func (s *session) startRing(v *vring) error {
 		err = fault
 	}
 	switch {
-	case errors.Is(err, virtq.ErrUnmapped) && !s.greeted && s.features&featureProtocol != 0 && s.inflight.area != nil:
-		s.complain(problemNoHandshake)
-		return nil
 	case errors.Is(err, virtq.ErrUnmapped):
-		s.complain(problemUnshared)
+		v.failure = problemUnshared
+		if !s.greeted && s.features&featureProtocol != 0 && s.inflight.area != nil {
+			v.failure = problemNoHandshake
+		}
+		s.complain(v.failure)
 		return nil
 	case errors.Is(err, virtq.ErrCorrupt), errors.Is(err, guestmem.ErrFault):
 		// The guest chooses the addresses, and must not cost QEMU its connection.
 		s.log.Error("cannot start a ring", zap.Int("ring", v.index), zap.Error(err))
+		v.failure = v.fail(err).Error() + ": reset the device or reboot the guest"
 		v.fault.signalSoon()
 		return nil
 	case err != nil:
-		return fmt.Errorf("ring %d: %w", v.index, err)
+		return v.fail(err)
 	}
 	if err := s.runRing(v, vq, open); err != nil {
-		return fmt.Errorf("ring %d: %w", v.index, err)
+		return v.fail(err)
 	}
-	s.problem, s.lastStop = "", time.Time{}
+	s.noteStart(v)
+	s.lastStop = time.Time{}
 	if s.running == 1 {
 		// A guest that is past its first request may know the size from another
 		// process or host.
@@ -156,6 +159,7 @@ func (s *session) pauseRing(v *vring) error {
 // into the ring. After the last ring, another host may use the disk.
 func (s *session) stopRing(v *vring) error {
 	defer v.kick.replace(noEvent)
+	v.failure = ""
 	if v.held {
 		return s.stopHeldRing(v)
 	}

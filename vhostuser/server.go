@@ -68,6 +68,10 @@ type Options struct {
 	// limits to 8 regions and libblkio cannot do. In return QEMU 7.2 sends it
 	// to a server that was restarted while the VM was paused.
 	NoMemorySlots bool
+	// PeerFile is where the server records which process is attached, if it is set.
+	// The next server that is given the same path reports a VM that does not
+	// reconnect, in [Stats.Problem].
+	PeerFile string
 }
 
 // Server serves one disk. It uses the device's optional interfaces:
@@ -80,6 +84,7 @@ type Server struct {
 	log     *zap.Logger
 
 	connections atomic.Uint64
+	absent      atomic.Pointer[absence]
 
 	mu       sync.Mutex
 	current  *session
@@ -120,6 +125,7 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	defer cancel()
 	defer l.Close()
 	context.AfterFunc(ctx, func() { _ = l.Close() })
+	s.expectLastVM()
 
 	for {
 		conn, err := l.Accept()

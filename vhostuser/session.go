@@ -19,6 +19,8 @@ import (
 // silenceTimeout is how long a new front end may say nothing before that is logged.
 const silenceTimeout = 3 * time.Second
 
+const problemSilent = "the front end is silent, as QEMU 7.2 is once it has missed a restart: if the VM is running, pause and resume it"
+
 // session is one front end's connection. Only its own goroutine touches it, apart
 // from conn, peer and gone.
 type session struct {
@@ -38,6 +40,11 @@ type session struct {
 	toldSize uint64 // the size last read by the front end
 	refused  bool
 	problem  string
+
+	namedRing   bool
+	presence    presence
+	badSetUp    string    // a message that was refused since rings last started
+	lastRefusal time.Time // of any message
 
 	attachment attachment
 	sawRing    bool // one has been ready to start
@@ -108,7 +115,10 @@ func (s *session) serve(ctx context.Context) error {
 	exiting := err == nil
 	if exiting {
 		s.quiesce()
-		s.releaseDevice(!hungUp(s.conn))
+		restarting := !hungUp(s.conn)
+		if s.releaseDevice(restarting); !restarting {
+			s.noteDeparture(nil)
+		}
 	}
 	stopWatching()
 	_ = s.conn.Close()
@@ -126,6 +136,7 @@ func (s *session) serve(ctx context.Context) error {
 	}
 	if !exiting {
 		s.quiesce()
+		s.noteDeparture(err)
 		s.inflight.disown()
 		s.releaseDevice(false)
 	}
@@ -146,6 +157,7 @@ func (s *session) run(ctx context.Context, messages <-chan *message) error {
 	}
 	silence := time.After(silenceTimeout)
 	for ctx.Err() == nil {
+		s.notePresence()
 		s.show(false)
 		var err error
 		select {
@@ -158,6 +170,8 @@ func (s *session) run(ctx context.Context, messages <-chan *message) error {
 			err = s.checkHeldRings()
 		case <-s.hold.logEnded:
 			err = s.releaseHold("dirty logging has ended")
+		case <-s.presence.retried:
+			s.server.absent.Store(nil)
 		case <-resized:
 			s.refreshDisk()
 			s.announceSize(false)
@@ -166,7 +180,7 @@ func (s *session) run(ctx context.Context, messages <-chan *message) error {
 			s.installMemory()
 		case <-silence:
 			if !s.spoke {
-				s.log.Warn("the front end is silent, as QEMU 7.2 is once it has missed a restart: if the VM is running, pause and resume it", zap.Int32("pid", s.peer.Pid))
+				s.log.Warn(problemSilent, zap.Int32("pid", s.peer.Pid))
 			}
 		case <-ctx.Done():
 		}
@@ -191,6 +205,10 @@ func (s *session) handle(m *message) error {
 	if known {
 		err = h.handle(s, m)
 	}
+	if err != nil && known && m.Request != setConfig {
+		s.noteRefusal(m.Request, err)
+	}
+	s.notePresence()
 	s.show(false)
 	if entry := s.log.Check(zap.DebugLevel, m.Request.String()); entry != nil {
 		entry.Write(zap.Uint32("bytes", m.Size), zap.Error(err))

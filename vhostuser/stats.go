@@ -1,7 +1,9 @@
 package vhostuser
 
 import (
+	"cmp"
 	"sync/atomic"
+	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 )
@@ -21,9 +23,13 @@ const opCount = int(block.OpWriteZeroes) + 1
 // Stats is a snapshot of a server. Counts are totals over all front ends.
 type Stats struct {
 	State string
-	// Problem says why the attached VM gets no service, and what to do about it.
+	// Problem says why a VM gets no service on some or all of its rings, and what to
+	// do about it. That VM is attached, or has lost its connection and still lives.
 	// It is empty when all is well.
-	Problem   string
+	Problem string
+	// ProblemSince is when the VM's trouble began, however often it has tried again.
+	ProblemSince time.Time
+
 	Attached  bool
 	Migrating bool // dirty pages are being logged
 	PeerPID   int  // of the front end; 0 if unknown
@@ -71,6 +77,12 @@ func (c *counters) add(tally *[opCount]OpStats) {
 
 // Stats may be called from any goroutine, and does not disturb the workers.
 func (s *Server) Stats() Stats {
+	stats := s.snapshot()
+	s.reportAbsence(&stats)
+	return stats
+}
+
+func (s *Server) snapshot() Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	stats := s.view
@@ -93,7 +105,7 @@ func (s *Server) Stats() Stats {
 func (s *session) show(stopping bool) {
 	view := Stats{
 		State:     StateAttached,
-		Problem:   s.problem,
+		Problem:   cmp.Or(s.startFailure(), s.problem),
 		Attached:  true,
 		Migrating: s.activeLog() != nil,
 		PeerPID:   int(s.peer.Pid),
@@ -116,5 +128,11 @@ func (s *session) show(stopping bool) {
 	}
 	s.server.mu.Lock()
 	defer s.server.mu.Unlock()
+	if view.Problem != "" {
+		view.ProblemSince = cmp.Or(s.server.view.ProblemSince, time.Now())
+		if a := s.server.absent.Load(); a != nil && a.cause != "" {
+			view.ProblemSince = a.since
+		}
+	}
 	s.server.view = view
 }

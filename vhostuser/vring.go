@@ -20,6 +20,8 @@ type vring struct {
 	enabled bool
 	ringEvents
 
+	failure string // why its last start failed, until it runs or is stopped
+
 	held   bool   // it would run but for a hold, and has been neither run nor stopped since
 	heldAt uint16 // its available index then
 
@@ -42,6 +44,7 @@ func (s *session) vring(index uint32) (*vring, error) {
 		return nil, fmt.Errorf("there is no ring %d: the most is %d queues", index, maxRings)
 	}
 	if s.vrings[index] == nil {
+		s.namedRing = true
 		s.vrings[index] = &vring{index: int(index), ringEvents: ringEvents{noEvent, noEvent, noEvent}}
 	}
 	return s.vrings[index], nil

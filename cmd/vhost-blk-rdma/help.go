@@ -47,6 +47,7 @@ func describeProgram() manual.Program {
 			{Term: "/etc/" + program + "/NAME.conf", Text: "Settings of the service " + program + "@NAME, as key = value lines. Each key is a flag of serve."},
 			{Term: control.SystemFolder + "/NAME.sock", Text: "That service's vhost-user socket."},
 			{Term: "SOCKET" + control.Suffix, Text: "The control socket, for status, top and set. Only its owner and root can use it."},
+			{Term: "SOCKET.vm", Text: "Names the attached VM, so that the next process notices if it does not reconnect."},
 			{Term: "SOCKET.state", Text: "The disk's state file, kept for the next process. With --state-dir, a link to it."},
 			{Term: "/var/lib/" + program + "/NAME.state", Text: "The service's state file."},
 		},

@@ -246,7 +246,7 @@ func (s *sidecar) makeServer(ctx context.Context, served block.Device) error {
 	}
 	server, err := vhostuser.NewServer(served, vhostuser.Options{
 		Logger: s.log, Serial: f.serial, ReadOnly: f.readOnly, StopTimeout: f.stopTimeout, NoMemorySlots: f.noSlots,
-		Workers: s.workers, CPUs: cpus, Poll: time.Duration(f.workers.poll),
+		Workers: s.workers, CPUs: cpus, Poll: time.Duration(f.workers.poll), PeerFile: peerFile(s.socket.path),
 	})
 	if err != nil {
 		return usageError{err}

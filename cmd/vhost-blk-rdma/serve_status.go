@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
@@ -30,6 +31,9 @@ func (s *sidecar) describe(status *control.Status, latencies *meter.Latencies) {
 		State: stats.State, Problem: stats.Problem, Attached: stats.Attached, Migrating: stats.Migrating, PID: stats.PeerPID,
 		Connections: stats.Connections, Rings: stats.Rings, BrokenRings: stats.BrokenRings,
 		Workers: stats.Workers, MemoryBytes: stats.MemoryBytes,
+	}
+	if stats.Problem != "" {
+		status.FrontEnd.ProblemSeconds = time.Since(stats.ProblemSince).Seconds()
 	}
 	if s.fabric == nil {
 		status.Writer = s.localWriter(stats.Rings > 0)
@@ -73,4 +77,12 @@ func (d *fabric) describe(status *control.Status) {
 		status.RegMode, status.PinnedBytes = rdma.RegMode, rdma.PinnedBytes
 		status.RDMA, _ = json.Marshal(rdma)
 	}
+}
+
+// peerFile is where a sidecar tells the next one which VM to expect.
+func peerFile(socket string) string {
+	if socket == "" {
+		return ""
+	}
+	return socket + ".vm"
 }

@@ -54,7 +54,7 @@ func (s *Status) problems() (found []string) {
 		found = append(found, "a path cannot carry I/O")
 	}
 	if s.FrontEnd.Problem != "" {
-		found = append(found, "the VM is not served: "+s.FrontEnd.Problem)
+		found = append(found, s.FrontEnd.describeProblem())
 	}
 	if n := s.FrontEnd.BrokenRings; n > 0 {
 		found = append(found, fmt.Sprintf("the guest corrupted %d of its virtqueues; reset the device or reboot the guest", n))

@@ -24,7 +24,8 @@ var Metrics = []Metric{
 	single(gauge, "size_bytes", "Size of the disk.", func(s *Status) uint64 { return s.Disk.Size }),
 	single(gauge, "attached", "1 while a VM holds the socket.", func(s *Status) float64 { return truth(s.FrontEnd.Attached) }),
 	single(counter, "connections_total", "Front ends that have attached.", func(s *Status) uint64 { return s.FrontEnd.Connections }),
-	single(gauge, "refused", "1 while the attached VM is not served.", func(s *Status) float64 { return truth(s.FrontEnd.Problem != "") }),
+	single(gauge, "refused", "1 while a VM is not served: it is refused or held, a ring could not start, or it has not reconnected.", func(s *Status) float64 { return truth(s.FrontEnd.Problem != "") }),
+	single(gauge, "refused_seconds", "Time since that began; 0 otherwise.", func(s *Status) float64 { return s.FrontEnd.ProblemSeconds }),
 	single(gauge, "broken_rings", "Virtqueues stopped as corrupt.", func(s *Status) int { return s.FrontEnd.BrokenRings }),
 
 	oneOf("writer_state", "1 for the state of the right to write the volume, 0 for the others.", "state",

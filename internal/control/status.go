@@ -98,16 +98,17 @@ type Disk struct {
 
 // FrontEnd describes the VM's connection.
 type FrontEnd struct {
-	State       string `json:"state" doc:"One of waiting (no VM), attached (paused or not booted), running, stopping, held (may have migrated away), refused"`
-	Problem     string `json:"problem" doc:"Why the attached VM is not served"`
-	Attached    bool   `json:"attached" doc:"Whether a VM holds the socket"`
-	Migrating   bool   `json:"migrating" doc:"Whether dirty pages are being logged"`
-	PID         int    `json:"pid" doc:"Process ID of the VM, if known"`
-	Connections uint64 `json:"connections" doc:"Front ends that have attached"`
-	Rings       int    `json:"rings" doc:"Virtqueues that run"`
-	BrokenRings int    `json:"broken_rings" doc:"Virtqueues stopped as corrupt"`
-	Workers     int    `json:"workers" doc:"Threads that serve them"`
-	MemoryBytes uint64 `json:"memory_bytes" doc:"Guest memory that is mapped"`
+	State          string  `json:"state" doc:"One of waiting (no VM), attached (paused or not booted), running, stopping, held (may have migrated away), refused"`
+	Problem        string  `json:"problem" doc:"Why the VM is not served: it is refused or held, a ring could not start, or it has not reconnected"`
+	ProblemSeconds float64 `json:"problem_seconds" doc:"Time since that began; 0 without a problem"`
+	Attached       bool    `json:"attached" doc:"Whether a VM holds the socket"`
+	Migrating      bool    `json:"migrating" doc:"Whether dirty pages are being logged"`
+	PID            int     `json:"pid" doc:"Process ID of the VM, if known"`
+	Connections    uint64  `json:"connections" doc:"Front ends that have attached"`
+	Rings          int     `json:"rings" doc:"Virtqueues that run"`
+	BrokenRings    int     `json:"broken_rings" doc:"Virtqueues stopped as corrupt"`
+	Workers        int     `json:"workers" doc:"Threads that serve them"`
+	MemoryBytes    uint64  `json:"memory_bytes" doc:"Guest memory that is mapped"`
 }
 
 // Operation counts the requests of one kind.

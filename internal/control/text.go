@@ -193,6 +193,14 @@ func (f FrontEnd) Word() string {
 	return f.State
 }
 
+func (f FrontEnd) describeProblem() string {
+	text := "the VM is not served: " + f.Problem
+	if f.ProblemSeconds >= 1 {
+		text += " (for " + seconds(f.ProblemSeconds) + ")"
+	}
+	return text
+}
+
 func (f FrontEnd) describe() string {
 	if !f.Attached {
 		return "none attached"
