@@ -78,6 +78,9 @@ func (s *session) setFeatures(m *message) error {
 	if features&featureAccessPlatform != 0 {
 		return s.refuseIOMMU()
 	}
+	if features&^s.features&featureLogAll != 0 {
+		s.warnIfMaybePaused()
+	}
 	s.features = features
 	s.refreshDisk()
 	s.installLog()

@@ -78,13 +78,14 @@ func (s *session) holdRing(v *vring) bool {
 	if !ok {
 		return false // it cannot start either, and the attempt says why
 	}
+	v.startedAt = index
 	if !s.sawRing && s.features&featureLogAll != 0 {
 		s.beginHold()
 	}
 	if s.sawRing = true; !s.hold.active() {
 		return false
 	}
-	v.held, v.heldAt = true, index
+	v.held = true
 	v.call.signalSoon() // the last process may have died before it could
 	return true
 }
@@ -103,7 +104,7 @@ func (s *session) anyHeld() bool {
 func (s *session) checkHeldRings() error {
 	for _, v := range s.vrings {
 		if v != nil && v.held {
-			if index, ok := s.availIndex(v); ok && index != v.heldAt {
+			if index, ok := s.availIndex(v); ok && index != v.startedAt {
 				return s.releaseHold("the guest has sent a request")
 			}
 		}

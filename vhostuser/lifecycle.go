@@ -159,7 +159,7 @@ func (s *session) pauseRing(v *vring) error {
 // into the ring. After the last ring, another host may use the disk.
 func (s *session) stopRing(v *vring) error {
 	defer v.kick.replace(noEvent)
-	v.failure = ""
+	v.failure, s.sawStop = "", true
 	if v.held {
 		return s.stopHeldRing(v)
 	}

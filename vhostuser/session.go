@@ -48,6 +48,7 @@ type session struct {
 
 	attachment attachment
 	sawRing    bool // one has been ready to start
+	sawStop    bool // one has been stopped
 	hold       hold
 	transfer   <-chan error // of a device state that is being loaded
 

@@ -22,8 +22,8 @@ type vring struct {
 
 	failure string // why its last start failed, until it runs or is stopped
 
-	held   bool   // it would run but for a hold, and has been neither run nor stopped since
-	heldAt uint16 // its available index then
+	held      bool   // it would run but for a hold, and has been neither run nor stopped since
+	startedAt uint16 // its available index when it was first ready to run
 
 	ring   *ring // while it runs; the worker's to touch
 	worker *worker

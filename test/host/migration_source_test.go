@@ -159,10 +159,7 @@ func TestASidecarThatArrivesDuringAPausedMigrationLosesNoPage(t *testing.T) {
 	l := newMigrant(t, rig.QEMU10)
 	to, differing := l.migrate(func() {
 		l.WaitProgress(30)
-		l.sidecar.Stop()
-		rig.Eventually(t, "QEMU to notice", func() bool {
-			return bytes.Contains(l.QMP("query-chardev", nil), []byte("disconnected:unix:"+l.sidecar.Socket))
-		})
+		l.stopSidecar()
 		l.Pause()
 		l.sidecar.Start()
 		rig.Eventually(t, "the rings to be held", func() bool { return l.sidecar.Status().Text("front_end.state") == "held" })
