@@ -36,6 +36,13 @@ func (e eventFD) take() uint64 {
 	return wire.Uint64(count[:])
 }
 
+// collapse leaves at most one signal pending.
+func (e eventFD) collapse() {
+	if e.take() > 0 {
+		e.signalSoon()
+	}
+}
+
 // unjam frees a worker that hangs in signal because the front end has filled the
 // counter to the top.
 func (e eventFD) unjam() {

@@ -255,3 +255,16 @@ func TestUnsharedMemoryIsExplained(t *testing.T) {
 		})
 	}
 }
+
+func TestQEMUsOwnKicksAreNoSignOfUnsharedMemory(t *testing.T) {
+	b := serve(t, Options{})
+	s := newScript(t, b)
+	s.play(qemuRealize + "ack features add num base addr kick")
+	eventFD(s.kick).signal()
+	eventFD(s.kick).signal()
+	if s.play("enable idle"); b.logged("share=on") != 0 {
+		t.Error("shared memory is taken for private")
+	}
+	eventFD(s.kick).signal()
+	b.waitLog("share=on")
+}

@@ -187,6 +187,11 @@ func (s *session) setVringEnable(m *message) error {
 	if enable > 1 {
 		return fmt.Errorf("%d is neither on nor off", enable)
 	}
+	// A front end that awaits our answer has not let the guest run yet, so the kicks so
+	// far are its own. QEMU 11.1 sends two, and checkShared allows for one.
+	if enable == 1 && m.Flags&flagNeedReply != 0 && v.ring == nil && v.kick != noEvent {
+		v.kick.collapse()
+	}
 	return s.enableRing(v, enable == 1)
 }
 
