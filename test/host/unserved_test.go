@@ -3,6 +3,7 @@
 package host
 
 import (
+	"context"
 	"io"
 	"net"
 	"net/http"
@@ -21,7 +22,7 @@ func wantMetrics(t *testing.T, s *rig.Sidecar, values map[string]string) {
 		t.Fatal(err)
 	}
 	defer conn.Close()
-	client := http.Client{Transport: &http.Transport{Dial: func(_, _ string) (net.Conn, error) { return conn, nil }}}
+	client := http.Client{Transport: &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}}
 	reply, err := client.Get("http://sidecar/metrics")
 	if err != nil {
 		t.Fatal(err)
