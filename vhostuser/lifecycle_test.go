@@ -54,8 +54,8 @@ func TestBoundedStopPutsEveryUnfinishedRequestBack(t *testing.T) {
 	if q.Base() != 65535 || q.UsedIndex() != 65535 || q.Open() != 3 {
 		t.Fatalf("base %d, used index %d, %d open", q.Base(), q.UsedIndex(), q.Open())
 	}
-	if _, avail, _ := q.Areas(); !slices.Contains(vm.DirtyPages(), (avail.Addr+4+2*4095)&^4095) {
-		t.Error("the rewritten entry of the available ring is not logged")
+	if _, avail, _ := q.Areas(); !slices.Contains(vm.DirtyPages(), avail.Addr&^4095) {
+		t.Error("the rewritten available ring is not logged")
 	}
 	// Another host goes by the base alone.
 	destination := serve(t, Options{})

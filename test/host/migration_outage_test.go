@@ -33,7 +33,7 @@ func TestAMigrationWithTheSourcesStorageDownFailsNoRequest(t *testing.T) {
 			}
 
 			late := s.holdFirst(isFakeWrite)
-			from.Shell("(" + writeMarkedBlock("OLD") + "; echo $? >/tmp/result) >/dev/null 2>&1 &")
+			from.Shell("(" + writeMarkedBlock("OLD") + " && echo 0 || echo 1) >/tmp/result 2>&1 &")
 			s.await(late)
 			from.Shell("dd if=/dev/vda of=/dev/null bs=4096 count=1 iflag=direct")
 			s.ports[0].Down()
