@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
@@ -26,6 +27,7 @@ var handlers = map[request]handler{
 	setProtocolFeatures: {"SET_PROTOCOL_FEATURES", (*session).setProtocolFeatures, false},
 	getQueueNum:         {"GET_QUEUE_NUM", constant(maxRings), true},
 	setBackendReqFD:     {"SET_BACKEND_REQ_FD", (*session).setBackendReqFD, false},
+	iotlbMessage:        {"IOTLB_MSG", (*session).iotlbMessage, false},
 	getConfig:           {"GET_CONFIG", (*session).getConfig, true},
 	setConfig:           {"SET_CONFIG", (*session).setConfig, false},
 
@@ -71,7 +73,13 @@ func (s *session) setFeatures(m *message) error {
 	// The low bits are the disk's, and a VM may know them from a process with
 	// other settings. The high ones change the meaning of rings and addresses.
 	if unknown := features >> 32 << 32 &^ transportFeatures; unknown != 0 {
-		return fmt.Errorf("features %#x were not offered: turn off packed rings and iommu_platform", unknown)
+		return fmt.Errorf("features %#x were not offered: turn off packed rings and other ring options", unknown)
+	}
+	if features&featureAccessPlatform != 0 {
+		return s.refuseIOMMU()
+	}
+	if features&^s.features&featureLogAll != 0 {
+		s.warnIfMaybePaused()
 	}
 	s.features = features
 	s.refreshDisk()
@@ -129,19 +137,25 @@ func (s *session) getConfig(m *message) error {
 	if err := m.decode(&h); err != nil {
 		return err
 	}
-	if h.Offset > maxConfig || h.Size > maxConfig-h.Offset {
+	offset := h.Offset
+	if offset == mmioConfigOffset {
+		offset = 0
+	}
+	if offset > maxConfig || h.Size > maxConfig-offset {
+		s.log.Warn(fmt.Sprintf("refused GET_CONFIG for %d bytes at offset %d, since the configuration ends at %d: update the front end",
+			h.Size, h.Offset, maxConfig), zap.Int32("pid", s.peer.Pid))
 		return nil // an empty reply is the protocol's way to say no
 	}
 	// The workers learn a new size no later than the guest.
 	size := s.server.dev.Info().Size
 	disk := s.disk()
 	s.refreshDisk()
-	if h.Offset == 0 {
+	if offset == 0 && h.Size >= capacitySize {
 		s.toldSize = size
 	}
 	var space [maxConfig]byte
 	copy(space[:], disk.Config(maxRings))
-	return m.answer(h, space[h.Offset:][:h.Size])
+	return m.answer(h, space[offset:][:h.Size])
 }
 
 func (s *session) setConfig(m *message) error {

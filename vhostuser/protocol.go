@@ -34,6 +34,7 @@ const (
 	getQueueNum         request = 17
 	setVringEnable      request = 18
 	setBackendReqFD     request = 21
+	iotlbMessage        request = 22
 	getConfig           request = 24
 	setConfig           request = 25
 	getInflightFD       request = 31
@@ -58,6 +59,11 @@ const (
 	maxFDs     = 32 // QEMU sends at most 8, Rust front ends 32
 	maxConfig  = 256
 
+	// mmioConfigOffset is where virtio-mmio has the configuration space, and where
+	// older releases of cloud-hypervisor ask for it. It can mean nothing else.
+	mmioConfigOffset = 0x100
+	capacitySize     = 8 // the configuration's first field
+
 	// maxRings is all that SET_VRING_KICK and SET_VRING_CALL can tell apart.
 	maxRings      = 256
 	ringIndexMask = maxRings - 1
@@ -66,10 +72,13 @@ const (
 )
 
 const (
-	featureLogAll     = 1 << 26
-	featureProtocol   = 1 << 30
-	featureVersion1   = 1 << 32
-	transportFeatures = featureLogAll | featureProtocol | featureVersion1 | virtq.FeatureIndirect | virtq.FeatureEventIdx
+	featureLogAll         = 1 << 26
+	featureProtocol       = 1 << 30
+	featureVersion1       = 1 << 32
+	featureAccessPlatform = 1 << 33
+
+	transportFeatures = featureLogAll | featureProtocol | featureVersion1 | featureAccessPlatform |
+		virtq.FeatureIndirect | virtq.FeatureEventIdx
 )
 
 // STATUS is left out because QEMU 7.2 resets the status before it stops the

@@ -20,8 +20,10 @@ type vring struct {
 	enabled bool
 	ringEvents
 
-	held   bool   // it would run but for a hold, and has been neither run nor stopped since
-	heldAt uint16 // its available index then
+	failure string // why its last start failed, until it runs or is stopped
+
+	held      bool   // it would run but for a hold, and has been neither run nor stopped since
+	startedAt uint16 // its available index when it was first ready to run
 
 	ring   *ring // while it runs; the worker's to touch
 	worker *worker
@@ -42,6 +44,7 @@ func (s *session) vring(index uint32) (*vring, error) {
 		return nil, fmt.Errorf("there is no ring %d: the most is %d queues", index, maxRings)
 	}
 	if s.vrings[index] == nil {
+		s.namedRing = true
 		s.vrings[index] = &vring{index: int(index), ringEvents: ringEvents{noEvent, noEvent, noEvent}}
 	}
 	return s.vrings[index], nil
@@ -184,6 +187,11 @@ func (s *session) setVringEnable(m *message) error {
 	if enable > 1 {
 		return fmt.Errorf("%d is neither on nor off", enable)
 	}
+	// A front end that awaits our answer has not let the guest run yet, so the kicks so
+	// far are its own. QEMU 11.1 sends two, and checkShared allows for one.
+	if enable == 1 && m.Flags&flagNeedReply != 0 && v.ring == nil && v.kick != noEvent {
+		v.kick.collapse()
+	}
 	return s.enableRing(v, enable == 1)
 }
 
@@ -205,7 +213,7 @@ func (s *session) getVringBase(m *message) error {
 	if err != nil {
 		return err
 	}
-	if !s.greeted && s.features == 0 {
+	if !s.greeted && s.features == 0 && !s.refused {
 		// This QEMU 7.2 started the ring with an earlier process, so any number
 		// would be a lie. An empty reply makes it go by the used index.
 		s.log.Warn("the front end stops a ring that it never started here: resume the VM before it is saved or migrated")
