@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -79,13 +80,7 @@ func TestAFullLogStopsNothing(t *testing.T) {
 			t.Fatal("no line counts as dropped")
 		}
 	}
-	disk.Must(pipe.SetReadDeadline(time.Now().Add(rig.Patience)))
-	for lines := bufio.NewReader(pipe); ; {
-		line, err := lines.ReadString('\n')
-		if disk.Must(err); strings.Contains(line, " dropped=") {
-			break
-		}
-	}
+	awaitLines(t, pipe, " dropped=")
 }
 
 func TestAFullLogDelaysNoExit(t *testing.T) {
@@ -118,18 +113,32 @@ func TestAClosedLogEndsNothing(t *testing.T) {
 	}
 }
 
-func TestTheLogComesOutBeforeAFatalError(t *testing.T) {
-	sidecar := rig.NewSidecar(t, "--blk-file", rig.File(t, 1<<20+1), "--serial", strings.Repeat("s", 21))
-	pipe := logToFullPipe(t, sidecar)
-	sidecar.Launch()
+// awaitLines reads a log until each text has come, in that order.
+func awaitLines(t *testing.T, pipe *os.File, texts ...string) {
+	t.Helper()
 	if err := pipe.SetReadDeadline(time.Now().Add(rig.Patience)); err != nil {
 		t.Fatal(err)
 	}
-	var log strings.Builder
-	for lines := bufio.NewScanner(pipe); !strings.Contains(log.String(), "shorten it") && lines.Scan(); {
-		log.Write(lines.Bytes())
+	for lines := bufio.NewScanner(pipe); len(texts) > 0; {
+		if !lines.Scan() {
+			t.Fatalf("the log lacks %q: %v", texts, lines.Err())
+		}
+		if strings.Contains(lines.Text(), texts[0]) {
+			texts = texts[1:]
+		}
 	}
-	if text := log.String(); !strings.Contains(text, "partial block") || !strings.Contains(text, "shorten it") {
-		t.Errorf("the log has %q", text)
-	}
+}
+
+func TestAnExitWaitsForALateLogReader(t *testing.T) {
+	stopped := rig.NewSidecar(t, "--target", "null:1G")
+	pipe := logToFullPipe(t, stopped)
+	stopped.Start()
+	stopped.Signal(syscall.SIGTERM)
+	rig.Eventually(t, "the control socket to close", func() bool { return !rig.Listening(stopped.Socket + control.Suffix) })
+	awaitLines(t, pipe, " ready ")
+
+	failed := rig.NewSidecar(t, "--blk-file", rig.File(t, 1<<20+1), "--serial", strings.Repeat("s", 21))
+	pipe = logToFullPipe(t, failed)
+	failed.Launch()
+	awaitLines(t, pipe, "partial block", "shorten it")
 }
