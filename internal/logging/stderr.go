@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 )
@@ -15,7 +16,8 @@ import (
 func Stderr() io.Writer {
 	var st unix.Stat_t
 	switch {
-	case StyleFor(os.Stderr) == Journal:
+	case StyleFor(os.Stderr) == Journal && os.Getenv("SYSTEMD_EXEC_PID") == strconv.Itoa(os.Getpid()):
+		// systemd made this socket for us, and not for a script that runs us.
 		_ = unix.SetNonblock(unix.Stderr, true)
 	case unix.Fstat(unix.Stderr, &st) == nil && st.Mode&unix.S_IFMT == unix.S_IFIFO:
 		// The flag belongs to the open file, which the pipe's other writers share.
