@@ -185,8 +185,10 @@ func (s *sidecar) run(ctx context.Context) (err error) {
 	reloader := &reloader{steering: steering, applied: s.settings}
 	steering.reload = reloader.reload
 	if steering.describe = s.describe; s.fabric != nil {
-		reloader.keys = &f.fabric.host
 		steering.planPaths = s.fabric.planPaths
+		if o := &s.fabric.options; o.HostSecret != "" && o.ReadSecrets != nil {
+			reloader.keys = &f.fabric.host
+		}
 	}
 	// The control socket appears when the disk can serve, unless that may take long.
 	early := s.fabric != nil && s.fabric.options.ConnectLater

@@ -38,7 +38,7 @@ func newReading(fs *pflag.FlagSet, urls []target.URL) reading {
 // keeps what the set command made of it.
 type reloader struct {
 	steering *steering
-	keys     *hostFlags // nil for a disk with no fabric
+	keys     *hostFlags // nil unless key files are read at each connect
 	// applied has the last reading of the settings that can change, and the first of the others.
 	applied reading
 }
@@ -59,13 +59,9 @@ func (r *reloader) reload() error {
 		log.Error("reload incomplete", zap.Error(err))
 		return err
 	}
-	fields := []zap.Field{}
-	if r.keys != nil && r.keys.secretFile != "" {
-		keys := "valid; each path uses them from its next connect"
-		if r.keys.readSecretsAgain() == nil {
-			keys = "unchanged, since a pipe can be read only once"
-		}
-		fields = append(fields, zap.String("keys", keys))
+	var fields []zap.Field
+	if r.keys != nil {
+		fields = append(fields, zap.String("keys", "valid; each path uses them from its next connect"))
 	}
 	log.Info("reloaded the settings", fields...)
 	return nil
@@ -93,6 +89,7 @@ func reread(args []string, keys *hostFlags) (reading, error) {
 	}
 	fresh := newReading(fs, urls)
 	if onFabric(urls) {
+		// A pipe can be read only once.
 		if host := &f.fabric.host; host.readSecretsAgain() == nil {
 			host.secretFile, host.targetSecretFile = "", ""
 		}
@@ -102,7 +99,11 @@ func reread(args []string, keys *hostFlags) (reading, error) {
 		}
 		_ = unused.Close()
 	}
-	if keys != nil && keys.readSecretsAgain() != nil {
+	switch {
+	case keys == nil:
+	case keys.readSecretsAgain() == nil:
+		err = errors.New("a key file is no longer a regular file; put the key back in one")
+	default:
 		_, _, err = keys.readSecrets()
 	}
 	return fresh, err

@@ -74,6 +74,10 @@ func TestAReloadOfBadFilesChangesNothing(t *testing.T) {
 	edit(target, "iops = 5")
 	editKey("half a key")
 	steer(t, disk, 1, "dhchap-secret-file", "set", "--reload")
+	disk.Must(os.Remove(key))
+	disk.Must(syscall.Mkfifo(key, 0o600))
+	steer(t, disk, 1, "no longer a regular file", "set", "--reload")
+	disk.Must(os.Remove(key))
 	editKey(goodKey)
 
 	disk.Must(os.Remove(config))
