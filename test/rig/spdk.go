@@ -4,13 +4,17 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/google/uuid"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
 const spdkService = 4430
@@ -18,16 +22,21 @@ const spdkService = 4430
 // oneSPDK makes tests take turns, since the target polls on a whole CPU.
 var oneSPDK sync.Mutex
 
+type object = map[string]any
+
 // SPDKOptions describe the namespace of SPDK's target.
 type SPDKOptions struct {
 	Size      int64
 	BlockSize int  // 512, or 4096.
 	Stallable bool // Gives the store a StallingDisk.
 	RAMDisk   bool // SPDK's own in place of a Store. Only this one takes discards.
+	ANA       bool // Each listener reports an ANA state.
+	// MaxNamespaces sizes the subsystem, and so the bound that it gives for its ANA log.
+	MaxNamespaces int
 }
 
 // SPDK is SPDK's target with one namespace, on the lab's IPv4 address over both
-// transports. Its reservations persist.
+// transports, where it also serves discovery. Its reservations persist.
 type SPDK struct {
 	*Store
 	NQN, UUID string
@@ -72,18 +81,16 @@ func StartSPDK(t testing.TB, o SPDKOptions) *SPDK {
 // replace a StallingDisk: it writes at once, and delays only the completion.
 func (s *SPDK) writeConfig(o SPDKOptions, reservations string) {
 	s.t.Helper()
-	type object = map[string]any
 	call := func(method string, params object) object { return object{"method": method, "params": params} }
 	nvmf := []object{
-		call("nvmf_create_subsystem", object{"nqn": s.NQN, "allow_any_host": true}),
+		call("nvmf_create_subsystem", object{"nqn": s.NQN, "allow_any_host": true, "ana_reporting": o.ANA, "max_namespaces": o.MaxNamespaces}),
 		call("nvmf_subsystem_add_ns", object{"nqn": s.NQN, "namespace": object{"bdev_name": "disk", "ptpl_file": reservations}}),
 	}
 	for _, transport := range []Transport{RDMA, TCP} {
 		nvmf = append(nvmf,
 			call("nvmf_create_transport", object{"trtype": transport, "max_srq_depth": 512, "iobuf_small_cache_size": 256, "iobuf_large_cache_size": 32}),
-			call("nvmf_subsystem_add_listener", object{"nqn": s.NQN, "listen_address": object{
-				"trtype": transport, "adrfam": "ipv4", "traddr": IPv4, "trsvcid": fmt.Sprint(spdkService),
-			}}))
+			call("nvmf_subsystem_add_listener", spdkListener(s.NQN, transport)),
+			call("nvmf_subsystem_add_listener", spdkListener(nvmespec.DiscoveryNQN, transport)))
 	}
 	disk := call("bdev_aio_create", object{"name": "disk", "filename": s.device, "block_size": o.BlockSize, "uuid": s.UUID})
 	if o.RAMDisk {
@@ -117,4 +124,43 @@ func (s *SPDK) Rebuild() {
 // URL returns the sidecar's --target, with no namespace ID.
 func (s *SPDK) URL(transport Transport) string {
 	return fmt.Sprintf("nvme+%s://%s:%d/%s", transport, IPv4, spdkService, s.NQN)
+}
+
+func spdkListener(nqn string, transport Transport) object {
+	return object{"nqn": nqn, "listen_address": object{"trtype": transport, "adrfam": "ipv4", "traddr": IPv4, "trsvcid": fmt.Sprint(spdkService)}}
+}
+
+// SetANA sets a listener's state: optimized, non_optimized or inaccessible.
+func (s *SPDK) SetANA(transport Transport, state string) {
+	s.t.Helper()
+	params := spdkListener(s.NQN, transport)
+	params["ana_state"] = state
+	s.call("nvmf_subsystem_listener_set_ana_state", params)
+}
+
+// RemoveListener takes the subsystem off a transport, and drops its controllers there.
+func (s *SPDK) RemoveListener(transport Transport) {
+	s.t.Helper()
+	s.call("nvmf_subsystem_remove_listener", spdkListener(s.NQN, transport))
+}
+
+// AddListener undoes RemoveListener.
+func (s *SPDK) AddListener(transport Transport) {
+	s.t.Helper()
+	s.call("nvmf_subsystem_add_listener", spdkListener(s.NQN, transport))
+}
+
+// call makes one JSON-RPC call. The socket opens once the configuration is loaded.
+func (s *SPDK) call(method string, params object) {
+	s.t.Helper()
+	Eventually(s.t, "SPDK's RPC socket", func() bool { return Listening(s.config + ".rpc") })
+	conn, err := net.Dial("unix", s.config+".rpc")
+	must(s.t, err)
+	defer conn.Close()
+	must(s.t, conn.SetDeadline(time.Now().Add(Patience)))
+	must(s.t, json.NewEncoder(conn).Encode(object{"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
+	var reply struct{ Error *struct{ Message string } }
+	if must(s.t, json.NewDecoder(conn).Decode(&reply)); reply.Error != nil {
+		s.t.Fatalf("%s: %s", method, reply.Error.Message)
+	}
 }
