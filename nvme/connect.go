@@ -88,8 +88,8 @@ func (s *session) explainRefusal(result uint64, err error) error {
 	switch {
 	case status.Code() == spec.StatusConnectHost, parameter && inData && field == spec.ConnectHostAt:
 		return fmt.Errorf("the target does not allow host %s into %s; add it to the subsystem's allowed hosts, or choose another with --hostnqn", s.HostNQN, s.Subsystem)
-	case parameter && inData && field == spec.ConnectSubsystemAt && !s.lasting():
-		return errors.New("the target has no discovery service on this port; try TCP port 8009, or name the subsystem's NQN in the URL")
+	case parameter && inData && field == spec.ConnectSubsystemAt && s.Subsystem == spec.DiscoveryNQN:
+		return errors.New("the target has no discovery service on this port; try TCP port 8009, or name the subsystem's NQN in the URL and serve it without --discover")
 	case parameter && inData && field == spec.ConnectSubsystemAt:
 		return fmt.Errorf("the target has no subsystem %s on this port; list its NQNs with: vhost-blk-rdma discover nvme+%s://%s", s.Subsystem, s.dialer.Transport(), s.dialer.Address())
 	case parameter && inData && field == spec.ConnectControllerAt:

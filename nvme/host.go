@@ -51,6 +51,7 @@ type Host struct {
 	totals      Counters // those that no worker keeps
 
 	volume      storedVolume
+	discovery   DiscoveryRecord
 	recordStale bool // fences have changed since it was stored
 
 	own        ownership
@@ -99,7 +100,7 @@ func open(ctx context.Context, sys system, dialers []Dialer, opts Options) (*Hos
 	h := &Host{
 		settings: s, sys: sys, boot: sys.Boot(), run: rand.Uint64N(anyRun-1) + 1, started: sys.Now(),
 		resized: make(chan struct{}, 1), tallies: make([]tally, s.Queues), noPathSince: never,
-		openOwners: map[owner]bool{}, drainAt: never, unreachableSince: never,
+		openOwners: map[owner]bool{}, drainAt: never, unreachableSince: never, discovery: s.Discovery,
 	}
 	h.initiator = initiator{s.hostID, newRegistrantID(processID(h.run))}
 	if s.fixedHostID {
@@ -164,9 +165,10 @@ func (h *Host) firstAttempts(ctx context.Context) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	// Of two paths that lead to different disks, neither is known to be right.
-	if !slices.ContainsFunc(h.paths, func(p *path) bool { return p.connects > 0 }) ||
-		slices.ContainsFunc(h.paths, func(p *path) bool { return errors.Is(p.problem, errOtherNamespace) }) {
+	if slices.ContainsFunc(h.paths, func(p *path) bool { return errors.Is(p.problem, errOtherNamespace) }) {
 		return h.problems()
+	} else if !slices.ContainsFunc(h.paths, func(p *path) bool { return p.connects > 0 }) {
+		return unreachable{h.problems()}
 	}
 	for _, p := range h.paths {
 		if p.problem != nil {

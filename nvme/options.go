@@ -107,6 +107,8 @@ type Options struct {
 	// fences for the next process. Without it, a restart fences only the requests that
 	// are submitted again as replays.
 	StateFile string
+	// Discovery is kept in that file, until [Host.StoreDiscovery] replaces it.
+	Discovery DiscoveryRecord
 	// Memory is told of guest memory: the RDMA client, where there is one.
 	Memory block.MemoryUser
 	Logger *zap.Logger
@@ -117,6 +119,7 @@ type settings struct {
 	Options
 	hostID      uuid.UUID                     // the machine's
 	fixedHostID bool                          // the operator chose it
+	persistent  bool                          // a discovery controller is kept alive
 	keys        atomic.Pointer[dhchap.Config] // the last good ones
 }
 

@@ -39,6 +39,7 @@ type record struct {
 	// that connected them can ask about them.
 	Controllers []controllerRef `json:"controllers,omitempty"`
 	HostNQN     string          `json:"host_nqn,omitempty"`
+	Discovery   DiscoveryRecord `json:"discovery,omitzero"`
 }
 
 // storedVolume is the namespace that the disk was last found in.
@@ -66,7 +67,7 @@ func (h *Host) snapshot(fences fenceSet) record {
 	r := record{
 		Version: recordVersion, Boot: h.boot, Run: h.run, Clean: !h.inUse || h.own.claim.State == claimWaiting,
 		FenceTime: milliseconds(h.fenceTime), Fences: []storedFence{}, Volume: h.volume, Claim: h.own.claim,
-		Controllers: h.inReach(), HostNQN: h.HostNQN,
+		Controllers: h.inReach(), HostNQN: h.HostNQN, Discovery: h.discovery,
 	}
 	now := h.sys.Now()
 	suspended := h.sys.Uptime() - now

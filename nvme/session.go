@@ -28,6 +28,8 @@ const dialTimeout = 30 * time.Second
 // adminTimeout is as long as Linux's.
 const adminTimeout = time.Minute
 
+var errKeepAliveRefused = errors.New("the target refused a keep-alive")
+
 // call is one command of a control loop.
 type call struct {
 	conn       Conn // nil when no command is open
@@ -253,8 +255,8 @@ func unknownCommand(id uint16) error {
 }
 
 // lasting tells whether the controller is kept alive. To a discovery controller
-// that would ask for a persistent connection, which it is free to refuse.
-func (s *session) lasting() bool { return s.Subsystem != spec.DiscoveryNQN }
+// that asks for a persistent connection, which it is free to refuse.
+func (s *session) lasting() bool { return s.Subsystem != spec.DiscoveryNQN || s.persistent }
 
 func (s *session) keepAlive(now instant) instant {
 	if s.keepAliveEvery == 0 || s.broken != nil || !s.lasting() {
@@ -264,7 +266,7 @@ func (s *session) keepAlive(now instant) instant {
 	if c.over {
 		if _, err := c.finish(); err != nil {
 			// Not wrapped: this status is not that of the command being awaited.
-			s.broken = errors.New("the target refused a keep-alive: " + err.Error())
+			s.broken = fmt.Errorf("%w: %s", errKeepAliveRefused, err.Error())
 			return never
 		}
 	}

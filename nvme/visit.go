@@ -2,12 +2,9 @@ package nvme
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"strconv"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
 // visit connects one controller, runs f on it and leaves.
@@ -56,55 +53,4 @@ func Probe(ctx context.Context, d Dialer, opts Options, progress func(step strin
 		return c.closeQueues()
 	})
 	return info, err
-}
-
-// DiscoveryEntry is one way to a subsystem, or to another discovery controller.
-type DiscoveryEntry struct {
-	Transport string // "rdma" or "tcp"
-	Host      string
-	Port      uint16
-	Subsystem string
-	Referral  bool // it leads to another discovery controller
-}
-
-// Discover reads the log of the discovery controller at an address, and leaves out
-// the transports that this package lacks. It ignores [Options.Subsystem].
-func Discover(ctx context.Context, d Dialer, opts Options) (entries []DiscoveryEntry, err error) {
-	opts.Subsystem = spec.DiscoveryNQN
-	err = visit(ctx, newRealSystem(), d, opts, func(string) {}, func(s *session) error {
-		log, err := s.readDiscoveryLog()
-		for _, e := range log {
-			port, err := strconv.ParseUint(e.Service, 10, 16)
-			if err == nil && e.Transport != "" && (e.Kind == spec.EntrySubsystem || e.Kind == spec.EntryReferral) {
-				entries = append(entries, DiscoveryEntry{e.Transport, e.Address, uint16(port), e.Subsystem, e.Kind == spec.EntryReferral})
-			}
-		}
-		return err
-	})
-	return entries, err
-}
-
-// readDiscoveryLog reads again if the log changed between its commands.
-func (s *session) readDiscoveryLog() ([]spec.DiscoveryEntry, error) {
-	const tries, record = 10, spec.DiscoveryRecordBytes
-	var entries []spec.DiscoveryEntry
-	var read uint64
-	for try := range tries {
-		data, err := s.readLog(spec.LogDiscovery, 0, 0, record)
-		if err != nil {
-			return nil, err
-		}
-		generation, count, err := spec.ParseDiscoveryHeader(data)
-		if err != nil {
-			return nil, err
-		}
-		if try > 0 && generation == read {
-			return entries, nil
-		}
-		if data, err = s.readLog(spec.LogDiscovery, 0, record, count*record); err != nil {
-			return nil, err
-		}
-		entries, read = spec.ParseDiscoveryEntries(data), generation
-	}
-	return nil, errors.New("the discovery log keeps changing; try again when the target is quiet")
 }

@@ -164,6 +164,12 @@ func (d dialer) explain(ctx context.Context, err error) error {
 	return fmt.Errorf("%s refused the connection (RDMA CM reason %d): see the target's log", d.Address(), reject.Reason)
 }
 
+// HasDevice tells whether this host has any RDMA device at the moment.
+func (c *Client) HasDevice() bool {
+	_, err := deviceNames(c.env.verbs)
+	return err == nil
+}
+
 // deviceNames is never empty.
 func deviceNames(provider verbs.Provider) ([]string, error) {
 	names, err := provider.Names()

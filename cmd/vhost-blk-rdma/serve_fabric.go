@@ -3,9 +3,8 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"path/filepath"
-	"slices"
+	"sync"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -34,7 +33,7 @@ func (f *fabricFlags) register(fs *pflag.FlagSet) {
 	o := &f.options
 	o.ReconnectDelay, o.IOTimeout = nvme.DefaultReconnectDelay, nvme.DefaultIOTimeout
 	manual.Group(fs, "Connecting", func(fs *pflag.FlagSet) {
-		fs.BoolVar(&f.discover, "discover", false, "ask each --target for all paths to its subsystem")
+		fs.BoolVar(&f.discover, "discover", false, "take the paths from the discovery service at each --target, and follow its changes")
 		fs.BoolVar(&o.ConnectLater, "connect-later", false, "wait for a target that is down, instead of exiting")
 		fs.IntVar(&o.QueueSize, "queue-size", nvme.DefaultQueueSize, "`N` entries in each NVMe I/O queue")
 	}, f.host.register)
@@ -64,6 +63,10 @@ type fabric struct {
 	rdma       *rdmaclient.Client
 	host       *nvme.Host // nil until connect
 	locks      []*stateLock
+
+	discovery *discovery // nil without --discover
+	choosing  sync.Mutex // guards choice, and is held while the paths change
+	choice    *pathChoice
 }
 
 // prepare checks the flags, and touches no network.
@@ -88,7 +91,7 @@ func (f *fabricFlags) prepare(urls []target.URL, workers int, readOnly bool, log
 	if d.transports, d.rdma, err = f.host.transports(&f.rdma, log); err != nil {
 		return nil, err
 	}
-	d.options.Memory = d.rdma
+	d.options.Memory, d.choice = d.rdma, newPathChoice(urls, d.rdma.HasDevice)
 	return d, nil
 }
 
@@ -100,12 +103,14 @@ func (d *fabric) connect(ctx context.Context, socket string, handover time.Durat
 	if socket != "" {
 		d.options.Name, _ = filepath.Abs(socket)
 	}
-	urls := d.urls
-	if d.discover {
-		if urls, err = d.findPaths(ctx); err != nil {
-			return err
-		}
+	if !d.discover {
+		return d.openPaths(ctx, d.urls)
 	}
+	d.discovery, err = d.openDiscovered(ctx)
+	return err
+}
+
+func (d *fabric) openPaths(ctx context.Context, urls []target.URL) (err error) {
 	var dialers []nvme.Dialer
 	for _, u := range urls {
 		dialers = append(dialers, d.transports.Dialer(u))
@@ -114,35 +119,11 @@ func (d *fabric) connect(ctx context.Context, socket string, handover time.Durat
 	return err
 }
 
-func (d *fabric) findPaths(ctx context.Context) ([]target.URL, error) {
-	for logged := false; ; logged = true {
-		found, err := d.transports.Discover(ctx, d.urls, d.options)
-		found = slices.DeleteFunc(found, func(u target.URL) bool { return u.Subsystem != d.options.Subsystem })
-		if len(found) > 0 {
-			if err != nil {
-				d.options.Logger.Warn("discovery may have missed paths", zap.Error(err))
-			}
-			return found, nil
-		}
-		if err == nil {
-			err = fmt.Errorf("the target lists no path to %s for this host; see what it lists with: %s discover %v", d.options.Subsystem, program, d.urls[0])
-		}
-		if !d.options.ConnectLater {
-			return nil, err
-		}
-		if !logged {
-			d.options.Logger.Warn("discovery failed; retrying", zap.Error(err))
-		}
-		select {
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case <-time.After(d.options.ReconnectDelay):
-		}
-	}
-}
-
 // Close ends the connections before the registrations that they use.
 func (d *fabric) Close() (err error) {
+	if d.discovery != nil {
+		d.discovery.close()
+	}
 	if d.host != nil {
 		err = d.host.Close()
 	}

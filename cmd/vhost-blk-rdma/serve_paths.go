@@ -13,20 +13,45 @@ import (
 
 // planPaths checks a change of paths, and returns the step that makes it.
 func (d *fabric) planPaths(add, remove []string) (func() error, error) {
+	_, _, err := checkPaths(d.host.Status(), add, remove)
+	return func() error { return d.setPaths(add, remove) }, err
+}
+
+// setPaths checks again, since discovery may have changed the paths meanwhile.
+func (d *fabric) setPaths(add, remove []string) error {
+	d.choosing.Lock()
+	defer d.choosing.Unlock()
 	added, removed, err := checkPaths(d.host.Status(), add, remove)
-	return func() error {
-		for _, u := range added {
-			if err := d.host.AddPath(d.transports.Dialer(u)); err != nil {
-				return err
-			}
+	if err != nil {
+		return err
+	}
+	for _, u := range added {
+		if err := d.host.AddPath(d.transports.Dialer(u)); err != nil {
+			return err
 		}
-		for _, p := range removed {
-			if err := d.host.RemovePath(p.Transport, p.Address); err != nil {
-				return err
-			}
+		d.choice.override(u.Endpoint(), true)
+	}
+	for _, p := range removed {
+		if err := d.host.RemovePath(p.Transport, p.Address); err != nil {
+			return err
 		}
-		return nil
-	}, err
+		d.choice.override(pathURL(p), false)
+	}
+	return nil
+}
+
+// targetURL is the first --target that has not been removed, or else the first path's URL.
+func (d *fabric) targetURL(paths []nvme.PathStatus) target.URL {
+	d.choosing.Lock()
+	defer d.choosing.Unlock()
+	for _, u := range d.urls {
+		if !d.choice.removed[u.Endpoint()] || len(paths) == 0 {
+			return u
+		}
+	}
+	u := pathURL(paths[0])
+	u.Subsystem, u.NamespaceID, u.Volume = d.options.Subsystem, d.options.NamespaceID, d.options.Volume
+	return u
 }
 
 func checkPaths(disk nvme.Status, add, remove []string) (added []target.URL, removed []nvme.PathStatus, err error) {
@@ -50,9 +75,6 @@ func checkPaths(disk nvme.Status, add, remove []string) (added []target.URL, rem
 		added, left = append(added, u), append(left, nvme.PathStatus{Transport: u.Transport, Address: u.Address()})
 	}
 	// A mistyped new address must not leave the guest without its disk.
-	usable := func(p nvme.PathStatus) bool {
-		return p.State == nvme.StateLive && p.Error == "" && (p.Active || strings.HasSuffix(p.ANA, "optimized") || p.ANA == "")
-	}
 	if len(left) == 0 || slices.ContainsFunc(removed, usable) && !slices.ContainsFunc(left, usable) {
 		return nil, nil, errors.New("that would remove the last path that works; add another, and wait until status shows it live")
 	}

@@ -53,6 +53,7 @@ func (s *sidecar) localWriter(running bool) control.Writer {
 
 func (d *fabric) describe(status *control.Status) {
 	host := d.host.Status()
+	status.Target = d.targetURL(host.Paths).String()
 	status.State, status.HostNQN, status.HostID = host.State, host.HostNQN, host.HostID
 	status.Volume, status.Durability, status.LateWrites = string(host.Volume), host.Durability, host.LateWrites
 	status.Writer, status.Full = control.Writer(host.Writer), host.Full

@@ -44,7 +44,7 @@ type Status struct {
 	UptimeSeconds float64 `json:"uptime_seconds" doc:"Time since it started"`
 	LogLevel      string  `json:"log_level" doc:"Least level that it logs"`
 
-	Target   string   `json:"target" doc:"The first target's URL, or the file"`
+	Target   string   `json:"target" doc:"The URL of the first target that has not been removed, else of the first path; or the file"`
 	HostNQN  string   `json:"host_nqn" doc:"The name that targets know this host by"`
 	HostID   string   `json:"host_id" doc:"The host ID that this sidecar's connections use"`
 	Disk     Disk     `json:"disk" doc:"The disk as the guest sees it"`

@@ -60,6 +60,8 @@ func (q *Queue) feature(id uint8) (uint64, spec.Status) {
 
 func (q *Queue) supportedEvents() uint32 {
 	switch {
+	case q.controller.discovery && q.port.subsystem.Discovery == DiscoveryEvents:
+		return discoveryNotice.bit
 	case q.controller.discovery:
 		return 0
 	case q.port.subsystem.ANA:
@@ -83,7 +85,9 @@ func (q *Queue) logPage(e *spec.SQE, data []byte) spec.Status {
 	case c.discovery != (id == spec.LogDiscovery):
 		return badField
 	case id == spec.LogDiscovery:
-		page = s.discoveryLog(c)
+		if page, read = s.discoveryLog(c), discoveryNotice; offset >= uint64(len(page)) {
+			return badField
+		}
 	case id == spec.LogANA && s.ANA:
 		page, read = q.port.anaLog(e[41]&1 != 0), anaNotice
 		if s.Model == Linux.Model {
@@ -134,14 +138,18 @@ func (p *Port) anaLog(groupsOnly bool) []byte {
 // discoveryLog lists the discovery controller itself, and then the subsystem on
 // each of its ports.
 func (s *Subsystem) discoveryLog(c *controller) []byte {
-	const currentDiscovery, nvmSubsystem = 3, 2
+	const currentDiscovery, nvmSubsystem, referral = 3, 2, 1
 	page := append(make([]byte, 1024), c.port.discoveryEntry(currentDiscovery, DiscoveryNQN)...)
-	if s.admits(c.host) {
-		for _, p := range s.ports {
+	for _, p := range s.ports {
+		switch {
+		case p.unlisted:
+		case p.Referral:
+			page = append(page, p.discoveryEntry(referral, DiscoveryNQN)...)
+		case s.admits(c.host):
 			page = append(page, p.discoveryEntry(nvmSubsystem, s.NQN)...)
 		}
 	}
-	le.PutUint64(page[0:], uint64(len(s.ports))) // the generation: ports are only added
+	le.PutUint64(page[0:], s.discoveryChanges)
 	le.PutUint64(page[8:], uint64(len(page)/1024-1))
 	return page
 }
@@ -154,6 +162,9 @@ func (p *Port) discoveryEntry(kind uint8, nqn string) []byte {
 		entry[1] = 2
 	}
 	entry[2] = kind
+	if p.NeedsTLS {
+		entry[3], entry[768] = 1, 2 // a secure channel is required; TLS 1.3
+	}
 	le.PutUint16(entry[4:], p.id)
 	le.PutUint16(entry[6:], 0xffff)
 	le.PutUint16(entry[8:], adminQueueSize)

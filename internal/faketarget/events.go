@@ -11,6 +11,7 @@ type notice struct {
 var (
 	namespaceNotice = notice{1 << 8, 0x04_00_02}
 	anaNotice       = notice{1 << 11, 0x0c_03_02}
+	discoveryNotice = notice{1 << 31, 0x70_f0_02}
 )
 
 const maxEventRequests = 4

@@ -214,13 +214,13 @@ func (q *Queue) connect(e *spec.SQE, data []byte) (uint64, spec.Status) {
 	}
 	nqn, host := cString(data[connectSubsystem:connectHost]), cString(data[connectHost:connectHost+256])
 	switch {
-	case nqn != s.NQN && nqn != DiscoveryNQN:
+	case nqn != s.NQN && (nqn != DiscoveryNQN || s.Discovery == DiscoveryOff), nqn == s.NQN && q.port.Referral:
 		return inConnectData | connectSubsystem, badParameter
 	case host == "", nqn == s.NQN && !s.admits(host):
 		return inConnectData | connectHost, badHost
 	case s.OnlyHostID != [16]byte{} && s.OnlyHostID != [16]byte(data):
 		return inConnectData, badHost
-	case nqn == DiscoveryNQN && le.Uint32(e[48:]) != 0: // it offers no persistent connections
+	case nqn == DiscoveryNQN && le.Uint32(e[48:]) != 0 && s.Discovery == DiscoveryBrief:
 		return 48, badParameter
 	case id != 0:
 		return q.join(id, last, le.Uint16(data[connectID:]), host)

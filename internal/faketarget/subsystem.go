@@ -82,10 +82,13 @@ type Port struct {
 	Transport string // "rdma" or "tcp"
 	Address   string
 	Service   string
+	NeedsTLS  bool
+	Referral  bool // it leads only to a discovery controller
 
 	subsystem *Subsystem
 	id        uint16
 	state     ANAState
+	unlisted  bool
 }
 
 // Subsystem is a set of namespaces behind ports. Its fields may be changed at
@@ -99,6 +102,7 @@ type Subsystem struct {
 	OtherANAGroups int
 	// ReusesIDs gives each controller the lowest ID that is free, as Linux does.
 	ReusesIDs bool
+	Discovery DiscoveryService
 
 	namespaces  []*Namespace // by ID
 	ports       []*Port
@@ -108,6 +112,8 @@ type Subsystem struct {
 	lastID      uint16
 	anaChanges  uint64
 	powerLosses int
+
+	discoveryChanges uint64
 }
 
 // New returns a subsystem without ports or namespaces, whose limits are those of
@@ -127,6 +133,7 @@ func (s *Subsystem) AddPort(transport, address, service string) *Port {
 		subsystem: s, id: uint16(len(s.ports) + 1), state: Optimized,
 	}
 	s.ports = append(s.ports, p)
+	p.SetListed(true)
 	return p
 }
 

@@ -84,6 +84,7 @@ const (
 const (
 	EventNamespace = 1 << 8
 	EventANA       = 1 << 11
+	EventDiscovery = 1 << 31
 )
 
 // Bits of command dword 12 in writes and zeroings.

@@ -72,6 +72,7 @@ type DiscoveryEntry struct {
 	Address   string
 	Service   string
 	Subsystem string
+	NeedsTLS  bool
 }
 
 // ParseDiscoveryHeader returns the log's generation and its number of entries.
@@ -91,9 +92,10 @@ func ParseDiscoveryHeader(d []byte) (generation uint64, entries int, err error) 
 
 // ParseDiscoveryEntries decodes what follows the header.
 func ParseDiscoveryEntries(d []byte) (entries []DiscoveryEntry) {
+	const rdma, tcp, secureChannelRequired = 1, 3, 1
 	for ; len(d) >= DiscoveryRecordBytes; d = d[DiscoveryRecordBytes:] {
 		entries = append(entries, DiscoveryEntry{
-			Kind: d[2], Transport: map[byte]string{1: "rdma", 3: "tcp"}[d[0]],
+			Kind: d[2], Transport: map[byte]string{rdma: "rdma", tcp: "tcp"}[d[0]], NeedsTLS: d[0] == tcp && d[3]&3 == secureChannelRequired,
 			Service: text(d[32:64]), Subsystem: text(d[256:512]), Address: text(d[512:768]),
 		})
 	}

@@ -65,7 +65,7 @@ func TestParseLogs(t *testing.T) {
 	}
 	generation, count, err := ParseDiscoveryHeader(discoveryPage)
 	entries := ParseDiscoveryEntries(discoveryPage[DiscoveryRecordBytes:])
-	if generation != 7 || count != 1 || len(entries) != 1 || entries[0] != (DiscoveryEntry{EntrySubsystem, "tcp", "192.0.2.1", "4420", "nqn.x"}) {
+	if generation != 7 || count != 1 || len(entries) != 1 || entries[0] != (DiscoveryEntry{EntrySubsystem, "tcp", "192.0.2.1", "4420", "nqn.x", false}) {
 		t.Errorf("generation %d, %d entries: %+v (%v)", generation, count, entries, err)
 	}
 }

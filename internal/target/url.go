@@ -158,6 +158,27 @@ func (u *URL) parseNamespace(text string) (err error) {
 // Address is the host and port.
 func (u URL) Address() string { return net.JoinHostPort(u.Host, strconv.Itoa(int(u.Port))) }
 
+// Endpoint is the URL up to its port.
+func (u URL) Endpoint() URL { return URL{Transport: u.Transport, Host: u.Host, Port: u.Port} }
+
+// ParseEndpoints reads URLs that were stored, up to their ports. It skips what is no target's address.
+func ParseEndpoints(texts ...string) (urls []URL) {
+	for _, text := range texts {
+		if u, err := ParseAddress(text); err == nil && u.Transport != Null {
+			urls = append(urls, u.Endpoint())
+		}
+	}
+	return urls
+}
+
+// Strings applies [URL.String] to each.
+func Strings(urls []URL) (texts []string) {
+	for _, u := range urls {
+		texts = append(texts, u.String())
+	}
+	return texts
+}
+
 // String is the form that Parse reads. Whatever a target calls its subsystem, it
 // can be pasted into a shell.
 func (u URL) String() string {
