@@ -6,6 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"go.uber.org/zap"
+
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
@@ -33,6 +35,8 @@ func (c *controller) shareQueues(workers int) error {
 		}
 	}
 	c.lanes = lanes
+	c.path.log.Warn("the target grants too few I/O queues here, so workers share them, which is slower; raise its limit, or lower --workers",
+		zap.Int("queues", granted), zap.Int("workers", workers))
 	return nil
 }
 
@@ -58,6 +62,9 @@ type queueShare struct {
 	waiter atomic.Pointer[block.Waiter] // nil while detached
 	inbox  []Completion
 	armed  bool // the worker may be asleep
+	// refused is set when conn was short of something, and mayRetry once another worker
+	// has polled since. Both last until this worker polls.
+	refused, mayRetry bool
 }
 
 // sharedWaiter is the [block.Waiter] of a shared queue's conn.
@@ -136,7 +143,9 @@ func (s *queueShare) Release(pieces []Piece) {
 func (s *queueShare) Submit(c *Command) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.conn.Submit(c)
+	ok := s.conn.Submit(c)
+	s.refused = s.refused || !ok
+	return ok
 }
 
 func (s *queueShare) Flush() {
@@ -148,18 +157,20 @@ func (s *queueShare) Flush() {
 func (s *queueShare) Poll(done []Completion) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.armed = false
+	wasRefused := s.refused
+	s.armed, s.refused, s.mayRetry = false, false, false
 	if s.err == nil {
-		s.distribute()
+		s.distribute(wasRefused)
 	}
 	n := copy(done, s.inbox)
 	s.inbox = s.inbox[:copy(s.inbox, s.inbox[n:])]
 	return n, s.err
 }
 
-// distribute polls for all. A worker that is asleep may wait for a completion, or for a
-// buffer that one has freed; and polling may have used up its notification.
-func (q *sharedQueue) distribute() {
+// distribute polls for all, which may use up the notification of a worker that is asleep.
+// It may also free what another was refused, even if no command ends. Workers that were
+// both refused wake each other only for a completion, or they would never sleep.
+func (q *sharedQueue) distribute(pollerWasRefused bool) {
 	var n int
 	n, q.err = q.conn.Poll(q.completions)
 	for _, done := range q.completions[:n] {
@@ -167,7 +178,8 @@ func (q *sharedQueue) distribute() {
 		owner.inbox = append(owner.inbox, done)
 	}
 	for _, s := range q.shares {
-		if s.armed && (n > 0 || q.err != nil || !q.conn.Arm()) {
+		s.mayRetry = s.mayRetry || s.refused && (n > 0 || !pollerWasRefused)
+		if s.armed && (n > 0 || s.mayRetry || q.err != nil || !q.conn.Arm()) {
 			s.armed = false
 			(*s.waiter.Load()).Wake()
 		}
@@ -177,7 +189,7 @@ func (q *sharedQueue) distribute() {
 func (s *queueShare) Arm() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.armed = len(s.inbox) == 0 && s.err == nil && s.conn.Arm()
+	s.armed = len(s.inbox) == 0 && !s.mayRetry && s.err == nil && s.conn.Arm()
 	return s.armed
 }
 
