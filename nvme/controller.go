@@ -181,9 +181,8 @@ func (s *session) requestQueues(want int) (int, error) {
 
 // connectQueue returns an I/O queue that is attached to the session's sleeper.
 func (s *session) connectQueue(c *controller, queue QueueSpec) (Conn, error) {
-	const mostDescriptors = 16
 	queue.ControllerID, queue.Size = c.number, min(queue.Size, s.caps.QueueEntries(), cmp.Or(c.identity.Commands, maxQueueSize))
-	queue.CapsuleBytes, queue.Descriptors = c.identity.CapsuleBytes, cmp.Or(c.identity.Descriptors, mostDescriptors)
+	queue.CapsuleBytes, queue.Descriptors, queue.DwordAligned = c.identity.CapsuleBytes, keyedDescriptors(c.identity), c.identity.DwordAligned
 	if queue.Size < 2 {
 		return nil, fmt.Errorf("the target's I/O queues have %d entry; raise its queue size", queue.Size)
 	}

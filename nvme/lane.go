@@ -33,6 +33,8 @@ type lane struct {
 	blocked bool // conn has refused something, and needs polling even if idle
 
 	groups flushGroups
+	// listsEnded is when the target refused an SGL list here, if it has.
+	listsEnded instant
 
 	batcher      Batcher // conn, if it is one
 	expressBytes uint64  // the longest request for it; 0 if there is none

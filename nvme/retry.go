@@ -101,6 +101,8 @@ func (q *queue) classifyStatus(t *task, status spec.Status) (delay time.Duration
 	case code == spec.StatusCapacityExceeded && h.WaitForSpace:
 		h.noteFull()
 		return mostRetryDelay, true
+	case status.MayBlameSGL() && q.stopLists(t, status):
+		return 0, true
 	case status.Final():
 		return 0, false
 	case status.Temporary():

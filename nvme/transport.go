@@ -27,6 +27,8 @@ type QueueSpec struct {
 
 	CapsuleBytes int // data that the target takes in a command capsule
 	Descriptors  int // keyed descriptors that it takes in one command (MSDBD)
+	// DwordAligned says that their addresses and lengths must be multiples of 4.
+	DwordAligned bool
 
 	// Control marks an I/O queue for the host's own few commands. They copy their
 	// data, and move one block at most.
@@ -60,7 +62,7 @@ const (
 	CopyPolicy                  // the operator asked for copies
 	CopyUnregistered            // the NIC has no key for the memory, or none yet
 	CopyStale                   // the guest replaced a page that is pinned
-	CopyUnaligned               // a block straddles pieces, or the key takes whole pages only
+	CopyUnaligned               // a block straddles pieces, or the key or the target needs alignment
 	CopyCheaper                 // one copy costs less than many small commands
 	CopyDigest                  // a digest must cover bytes that cannot change
 	copyReasons

@@ -60,6 +60,7 @@ type conn struct {
 
 	// For Resolve.
 	copyReason nvme.CopyReason
+	alignMask  uint64 // the bits that must be clear in a descriptor's address and length
 	holds      []hold // by registration
 	views      *regionViews
 	lastRegion *guestmem.Region
@@ -162,6 +163,9 @@ func (q *conn) equip(spec nvme.QueueSpec, size, poolSize int) (err error) {
 	}
 	if s.Parts > 1 {
 		q.limits.CapsuleBytes, q.limits.CapsuleParts = spec.CapsuleBytes, s.Parts-1
+	}
+	if spec.DwordAligned {
+		q.alignMask = 3
 	}
 	q.copyReason = nvme.CopyUnregistered
 	switch q.client.opts.Copy {

@@ -35,8 +35,8 @@ func labFixture(t testing.TB) *fixture {
 func TestLabKeyIsUselessAfterItsCommand(t *testing.T) { testStaleKeys(t, labFixture) }
 
 func TestLabManyDescriptorsAndLocalRevocation(t *testing.T) {
-	target := newServer()
-	target.subsystem.MSDBD, target.neverRevokes = 16, true
+	target := newListServer()
+	target.neverRevokes = true
 	host, err := labFixture(t).verify(target, avoid, frontend.Load{Requests: uint64(rig.Count(100, 1000)), PunchEvery: 20})
 	if s := host.Status(); err != nil || s.Reconnects > 0 || target.mostRanges < 2 {
 		t.Errorf("%v with up to %d descriptors; status %+v", err, target.mostRanges, s)

@@ -18,11 +18,16 @@ func (q *conn) Resolve(dst []nvme.Piece, segs []block.Segment, _ bool) ([]nvme.P
 	q.refreshViews()
 	start := len(dst)
 	q.mustWait, q.refusals = false, q.refusals[:0]
-	for i := range segs {
+	for i, before := 0, uint64(0); i < len(segs); i, before = i+1, before+uint64(len(segs[i].Data)) {
 		seg := &segs[i]
 		v := q.viewOf(seg.Region)
 		if v == nil || v.chunks == nil {
 			dst = append(dst, nvme.Piece{Data: seg.Data, Copy: q.copyReason})
+			continue
+		}
+		// The planner cuts at the request's blocks, so the bytes before the segment count too.
+		if (before|(seg.Region.Offset+seg.Offset)|uint64(len(seg.Data)))&q.alignMask != 0 {
+			dst = append(dst, nvme.Piece{Data: seg.Data, Copy: nvme.CopyUnaligned})
 			continue
 		}
 		for data, at := seg.Data, seg.Region.Offset+seg.Offset; len(data) > 0; {

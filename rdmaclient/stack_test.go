@@ -64,8 +64,8 @@ func TestIntegrityInEveryMode(t *testing.T) {
 			}
 			t.Run(fmt.Sprint(mode, "/", protect), func(t *testing.T) {
 				t.Parallel()
-				f, target := newFixture(t), newServer()
-				target.subsystem.MSDBD, target.neverRevokes = 16, seed%2 == 0
+				f, target := newFixture(t), newListServer()
+				target.neverRevokes = seed%2 == 0
 				opts := Options{Modes: []Mode{mode}, Protect: protect, Copy: CopyAvoid}
 				if mode == Cache {
 					opts.PinBudget = 4 * mib

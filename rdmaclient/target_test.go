@@ -169,6 +169,8 @@ type server struct {
 	port         *faketarget.Port
 	neverRevokes bool // as SPDK on some devices
 	mostRanges   int
+	listRefusal  nvmespec.Status // its answer to a list of descriptors, unless 0
+	refused      int             // commands, for their descriptors
 }
 
 func newServer() *server {
@@ -176,6 +178,31 @@ func newServer() *server {
 	s.subsystem.AddNamespace(faketarget.Namespace{Size: 16 << 20, UUID: [16]byte{1}})
 	s.port = s.subsystem.AddPort("rdma", "192.0.2.1", "4420")
 	return s
+}
+
+// newListServer is known to take lists of descriptors.
+func newListServer() *server {
+	s := newServer()
+	s.subsystem.Personality, s.subsystem.MSDBD = faketarget.SPDK, 16
+	return s
+}
+
+// checkRanges returns the status for a command's descriptors.
+func (s *server) checkRanges(ranges []keyed) (status nvmespec.Status) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(ranges) > 1 {
+		status = s.listRefusal
+	}
+	for _, r := range ranges {
+		if s.subsystem.DwordAligned && (r.addr|uint64(r.length))%4 != 0 {
+			status = nvmespec.StatusSGLGranularity | nvmespec.DoNotRetry
+		}
+	}
+	if status != nvmespec.StatusOK {
+		s.refused++
+	}
+	return status
 }
 
 func (s *server) accept(_ context.Context, peer fakeverbs.Peer) ([]byte, func(), error) {
@@ -203,6 +230,9 @@ func (s *server) serve(f *farEnd, queue *faketarget.Queue) error {
 	c, err := f.next()
 	if err != nil {
 		return err
+	}
+	if status := s.checkRanges(c.ranges); status != nvmespec.StatusOK {
+		return f.respond(c, nvmespec.NewCQE(c.entry.ID(), status, 0))
 	}
 	data, opcode := c.inline, c.entry.Opcode()
 	for _, r := range c.ranges {

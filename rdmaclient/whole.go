@@ -58,7 +58,7 @@ func (q *conn) locate(batch []nvme.Whole) int {
 		at, length := seg.Region.Offset+seg.Offset, uint64(len(seg.Data))
 		ch := v.chunks[at>>(v.file.shift&63)]
 		reg, offset := ch.reg.Load(), at-ch.offset
-		if reg == nil || reg.wholePages || offset+length > v.file.chunkSize() || !q.hold(reg) {
+		if reg == nil || reg.wholePages || at&q.alignMask != 0 || offset+length > v.file.chunkSize() || !q.hold(reg) {
 			return i
 		}
 		var page guestmem.Page

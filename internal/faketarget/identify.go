@@ -60,6 +60,9 @@ func (q *Queue) describeController(d []byte) {
 	d[512], d[513] = 0x66, 0x44
 	le.PutUint16(d[514:], s.MQES+1)     // MAXCMD
 	le.PutUint32(d[536:], 1|1<<2|1<<20) // SGLs: plain, keyed, in the capsule
+	if s.DwordAligned {
+		d[536] ^= 3
+	}
 	if c.discovery {
 		d[111] = 2
 		copy(d[768:1024], DiscoveryNQN)

@@ -40,8 +40,10 @@ type Limits struct {
 	VWC      bool   // writes without FUA are lost with the power
 	TBKAS    bool
 	ANA      bool
-	CQT      uint16    // in milliseconds
-	CRDT     [3]uint16 // in 100 milliseconds
+	// DwordAligned is reported in SGLS. Enforcing it is up to the transport.
+	DwordAligned bool
+	CQT          uint16    // in milliseconds
+	CRDT         [3]uint16 // in 100 milliseconds
 	// KeepAliveStep is the multiple, in milliseconds, to which the keep-alive
 	// timeout is rounded up.
 	KeepAliveStep uint32

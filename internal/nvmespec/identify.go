@@ -21,10 +21,11 @@ type Controller struct {
 	OUI                     uint32 // of its maker
 	Subsystem               string
 
-	TransferBytes int // the most in one command; 0 for any number
-	Commands      int // the most outstanding on a queue; 0 if unstated
-	CapsuleBytes  int // of data in an I/O command's capsule
-	Descriptors   int // keyed ones in a command; 0 for any number
+	TransferBytes int  // the most in one command; 0 for any number
+	Commands      int  // the most outstanding on a queue; 0 if unstated
+	CapsuleBytes  int  // of data in an I/O command's capsule
+	Descriptors   int  // keyed ones in a command; 0 for any number
+	DwordAligned  bool // a descriptor's address and length must be multiples of 4
 
 	Events        uint32 // OAES
 	VolatileCache bool
@@ -55,6 +56,7 @@ func ParseController(d []byte, caps Capabilities) (Controller, error) {
 		TransferBytes:     pages(d[77], caps),
 		Commands:          int(le.Uint16(d[514:])),
 		Descriptors:       int(d[1803]),
+		DwordAligned:      d[536]&2 != 0,
 		Events:            le.Uint32(d[92:]),
 		VolatileCache:     d[525]&1 != 0,
 		Discard:           oncs&(1<<2) != 0,

@@ -19,8 +19,13 @@ const (
 	StatusQueueDeleted     Status = 0x008
 	StatusInvalidNamespace Status = 0x00b
 	StatusSequenceError    Status = 0x00c
+	StatusSGLSegment       Status = 0x00d
+	StatusSGLCount         Status = 0x00e
 	StatusSGLLength        Status = 0x00f
+	StatusSGLType          Status = 0x011
+	StatusSGLOffset        Status = 0x016
 	StatusSanitizing       Status = 0x01d
+	StatusSGLGranularity   Status = 0x01e
 	StatusWriteProtected   Status = 0x020
 	StatusInterrupted      Status = 0x021
 	StatusTransient        Status = 0x022
@@ -62,6 +67,11 @@ var statusNames = map[Status]string{
 	StatusInvalidNamespace: "invalid namespace",
 	StatusSequenceError:    "command sequence error",
 	StatusSGLLength:        "invalid data length",
+	StatusSGLSegment:       "invalid SGL segment",
+	StatusSGLCount:         "invalid number of SGL descriptors",
+	StatusSGLType:          "invalid SGL descriptor type",
+	StatusSGLOffset:        "invalid SGL offset",
+	StatusSGLGranularity:   "invalid SGL granularity",
 	StatusWriteProtected:   "namespace is write-protected",
 	StatusInterrupted:      "command interrupted",
 	StatusOutOfRange:       "block out of range",
@@ -98,6 +108,15 @@ func (s Status) Temporary() bool {
 		return !s.Final()
 	}
 	return !s.Final() && s.RetryDelay() != 0
+}
+
+// MayBlameSGL tells whether the way that the data was described may be at fault.
+func (s Status) MayBlameSGL() bool {
+	switch s.Code() {
+	case StatusInvalidField, StatusSGLSegment, StatusSGLCount, StatusSGLLength, StatusSGLType, StatusSGLOffset, StatusSGLGranularity:
+		return true
+	}
+	return false
 }
 
 // MediaError tells whether the medium, or the data on it, is at fault.
