@@ -53,6 +53,7 @@ type controller struct {
 	flushing      bool    // its path is being removed, and its cache emptied
 	doubted       bool    // the namespace or the ANA state must be read again before more I/O
 	doubts        uint64  // counts the reasons for that
+	eventOnly     bool    // the one reason is a namespace event, which may be another's
 	unusableSince instant // never while it is usable
 	absent        error   // why the namespace cannot be used
 	since         instant // when it became absent

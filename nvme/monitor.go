@@ -31,16 +31,24 @@ func (p *path) monitor(s *session, c *controller) error {
 	event := &s.calls[callEvent]
 	listening := c.identity.Events&(spec.EventNamespace|spec.EventANA) != 0
 	var events eventState
-	for changingSince := never; ; {
+	for changingSince, checked := never, h.sys.Now(); ; {
 		if listening && event.conn == nil {
 			s.start(callEvent, s.admin, spec.Admin(spec.AdminAsyncEvent, 0), nil)
 		}
-		err := s.await(h.recheckTime(c), func() bool { return event.over || events.logUnread || h.isDoubted(c) })
+		due := checked + h.recheckTime(c)
+		err := s.await(max(due-h.sys.Now(), 0), func() bool { return event.over || events.logUnread || h.isDoubted(c) })
 		if err != nil && (s.broken != nil || !errors.As(err, new(silence))) {
 			return err
 		}
-		if err := p.takeEvent(s, c, &events); err != nil {
+		dismissed, err := p.takeEvent(s, c, &events, h.sys.Now() < due)
+		if dismissed {
+			// A check now would leave I/O flowing with no event request outstanding.
+			err = s.pause(leastRecheck)
+		}
+		if err != nil {
 			return err
+		} else if dismissed {
+			continue
 		}
 		ana, err := p.recheck(s, c)
 		if err != nil {
@@ -54,6 +62,7 @@ func (p *path) monitor(s *session, c *controller) error {
 		if err := s.pause(min(leastRecheck<<min(events.refusals, 8), recheckUnusable)); err != nil {
 			return err
 		}
+		checked = h.sys.Now()
 	}
 }
 
@@ -64,31 +73,35 @@ type eventState struct {
 	refusals  int  // in a row
 }
 
-// takeEvent acts on a completed event request, if there is one.
-func (p *path) takeEvent(s *session, c *controller, events *eventState) (err error) {
+// takeEvent acts on a completed event request, if there is one. It dismisses another
+// namespace's event, if it may: the controller is then back in use without a check.
+func (p *path) takeEvent(s *session, c *controller, events *eventState, mayDismiss bool) (dismissed bool, err error) {
+	mayDismiss = mayDismiss && !events.logUnread && listsEveryChange(c.identity)
 	if event := &s.calls[callEvent]; event.over {
 		const notice, namespaceChanged = 2, 0
 		var result uint64
 		if result, err = event.finish(); err == nil && result&7 == notice && result>>8&0xff == namespaceChanged {
 			// Another disk may have taken this one's number.
-			p.host.doubt(c)
+			p.host.doubtForEvent(c)
 			events.logUnread = true
 		}
 	} else if !events.logUnread {
-		return nil
+		return false, nil
 	}
 	if err == nil && events.logUnread {
-		_, err = s.readLog(spec.LogChangedNamespaces, 0, 0, spec.ChangedNamespacesBytes)
+		var changed []byte
+		changed, err = s.readLog(spec.LogChangedNamespaces, 0, 0, spec.ChangedNamespacesBytes)
 		events.logUnread = err != nil
+		dismissed = mayDismiss && spec.ListsOnlyOthers(changed, c.ns.id) && p.host.dismissEvent(c)
 	}
 	if !refused(err) {
 		events.refusals = 0
-		return err
+		return dismissed, err
 	}
 	if events.refusals++; events.refusals == 1 {
 		p.log.Warn("the target refused a command for its events; trying again, and checking the namespace meanwhile", zap.Error(err))
 	}
-	return nil
+	return false, nil
 }
 
 // recheck reads the namespace and its ANA state again.
@@ -167,15 +180,38 @@ func (h *Host) isDoubted(c *controller) bool {
 func (h *Host) doubt(c *controller) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if !c.doubted && c.lost == nil {
+	if c.eventOnly = false; !c.doubted && c.lost == nil {
 		c.doubt()
 		h.publish()
 	}
 }
 
+// doubtForEvent is doubt for a namespace event. dismissEvent can undo it.
+func (h *Host) doubtForEvent(c *controller) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if c.eventOnly = false; !c.doubted && c.lost == nil {
+		c.doubt()
+		c.eventOnly = true
+		h.publish()
+	}
+}
+
+// dismissEvent puts a controller back in use, unless there is another reason to check it.
+func (h *Host) dismissEvent(c *controller) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !c.eventOnly {
+		return false
+	}
+	c.doubted, c.eventOnly = false, false
+	h.publish()
+	return true
+}
+
 // doubt needs Host.mu. A check that is under way does not count.
 func (c *controller) doubt() {
-	c.doubted = true
+	c.doubted, c.eventOnly = true, false
 	c.doubts++
 	c.path.sleeper.Wake()
 }

@@ -43,6 +43,10 @@ func keepsReservations(c spec.Controller, ns namespace) bool {
 	return c.Model != "Ceph bdev Controller"
 }
 
+// listsEveryChange tells whether the Changed Namespace List has each namespace that was
+// added or removed. Linux's host ignores that list, so nothing else would have shown a fault in it.
+func listsEveryChange(c spec.Controller) bool { return isLinux(c) || spdkRelease(c) >= 2605 }
+
 // showsControllers tells whether [session.lookFor] works. Reservations came to Linux's
 // target after the checks of Connect that this relies on.
 func showsControllers(c *controller) bool { return isLinux(c.identity) && c.reserves }

@@ -1,6 +1,17 @@
 package nvmespec
 
-import "fmt"
+import (
+	"fmt"
+	"math"
+	"slices"
+)
+
+// ListsOnlyOthers tells whether a Changed Namespace List shows that the change was not to
+// the given namespace. One that is empty, or has overflowed, shows nothing.
+func ListsOnlyOthers(d []byte, nsid uint32) bool {
+	ids := ParseNamespaceList(d)
+	return len(ids) > 0 && len(ids) < ChangedNamespacesBytes/4 && !slices.Contains(ids, nsid) && !slices.Contains(ids, math.MaxUint32)
+}
 
 // ANAState is how well a controller reaches a namespace.
 type ANAState uint8
