@@ -21,6 +21,8 @@ const (
 	discoveryTick = time.Second
 	// mostOpens bounds the sets of paths that a start tries.
 	mostOpens = 8
+	// mostPending bounds a start's wait for services that keep referring to new ones.
+	mostPending = 2 * time.Minute
 )
 
 // discovery keeps a disk's paths in step with what the discovery services list.
@@ -57,7 +59,7 @@ func (f *discovery) open(ctx context.Context) error {
 	defer tick.Stop()
 	var failure error
 	var waited, logged bool
-	for opens := 0; opens < mostOpens; {
+	for opens, start := 0, time.Now(); opens < mostOpens; {
 		l := f.directory.Listing()
 		switch paths := f.choice.untried(l); {
 		case len(paths) > 0 && (waited || !l.Pending):
@@ -68,7 +70,7 @@ func (f *discovery) open(ctx context.Context) error {
 			}
 			failure, opens = cmp.Or(failure, err), opens+1
 			continue
-		case l.Pending:
+		case l.Pending && time.Since(start) < mostPending:
 		case failure != nil:
 			return errors.Join(failure, l.Problem)
 		case !f.options.ConnectLater:
