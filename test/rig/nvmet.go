@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 )
@@ -148,6 +149,7 @@ func (s *Subsystem) Destroy() {
 	s.t.Helper()
 	for _, p := range s.ports {
 		p.Down()
+		removeNodes(s.t, p.dir+"/referrals/*")
 		removeNodes(s.t, p.dir+"/ana_groups/[2-9]")
 		removeNodes(s.t, p.dir+"/ana_groups/??*")
 		removeNodes(s.t, p.dir)
@@ -262,6 +264,17 @@ func (p *Port) Up() {
 	if err := os.Symlink(p.s.dir, p.link()); !os.IsExist(err) {
 		must(p.s.t, err)
 	}
+}
+
+// Refer makes this port's discovery log refer to another port, until undo or Destroy.
+func (p *Port) Refer(to *Port) (undo func()) {
+	p.s.t.Helper()
+	dir := filepath.Join(p.dir, "referrals", filepath.Base(to.dir))
+	address := maps.Clone(to.attributes)
+	maps.DeleteFunc(address, func(name string, _ any) bool { return !strings.HasPrefix(name, "addr_") })
+	makeNode(p.s.t, dir, address)
+	writeAttribute(p.s.t, dir+"/enable", 1)
+	return func() { removeNodes(p.s.t, dir) }
 }
 
 // URL returns the sidecar's --target for this port, with no namespace ID.
