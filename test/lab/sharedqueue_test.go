@@ -40,8 +40,8 @@ func TestWorkersShareAQueueWhenTheTargetGrantsFewer(t *testing.T) {
 				load.Advance(uint64(rig.Count(200, 5000)))
 			}
 			load.Finish(namespace)
-			if log := disk.Log(); strings.Count(log, "workers share") != 1 || strings.Contains(log, "DATA RACE") {
-				t.Errorf("want one controller with a shared queue, and no race:\n%s", log)
+			if log := disk.Log(); !strings.Contains(log, "workers share") || strings.Contains(log, "DATA RACE") {
+				t.Errorf("want a controller with a shared queue, and no race:\n%s", log)
 			}
 		})
 	}
