@@ -38,7 +38,11 @@ func wantOneCommand(d memoryDisk) {
 		d.must(d.vm.Queue(0).Do(&frontend.Request{Type: kind, Offset: 8 * units.MiB, Buffers: pages}))
 		after := d.Status()
 		grew := func(name string) int64 { return after.Number(name) - before.Number(name) }
-		if grew("commands") != 1 || grew("bytes_zero_copy") != 16*4096 {
+		want := int64(1)
+		if kind == frontend.TypeWrite {
+			want++ // its flush, since SPDK ignores FUA
+		}
+		if grew("commands") != want || grew("bytes_zero_copy") != 16*4096 {
 			d.t.Errorf("a %v took %v commands, and moved %v bytes in place", kind, grew("commands"), grew("bytes_zero_copy"))
 		}
 	}
