@@ -54,6 +54,7 @@ type controller struct {
 	flushing      bool    // its path is being removed, and its cache emptied
 	doubted       bool    // the namespace or the ANA state must be read again before more I/O
 	doubts        uint64  // counts the reasons for that
+	eventOnly     bool    // the one reason is a namespace event, which may be another's
 	unusableSince instant // never while it is usable
 	absent        error   // why the namespace cannot be used
 	since         instant // when it became absent
@@ -209,9 +210,8 @@ func (s *session) connectQueues(h *Host, c *controller, workers int) error {
 
 // connectQueue returns an I/O queue that is attached to the session's sleeper.
 func (s *session) connectQueue(c *controller, queue QueueSpec) (Conn, error) {
-	const mostDescriptors = 16
 	queue.ControllerID, queue.Size = c.number, min(queue.Size, s.caps.QueueEntries(), cmp.Or(c.identity.Commands, maxQueueSize))
-	queue.CapsuleBytes, queue.Descriptors = c.identity.CapsuleBytes, cmp.Or(c.identity.Descriptors, mostDescriptors)
+	queue.CapsuleBytes, queue.Descriptors, queue.DwordAligned = c.identity.CapsuleBytes, keyedDescriptors(c.identity), c.identity.DwordAligned
 	if queue.Size < 2 {
 		return nil, fmt.Errorf("the target's I/O queues have %d entry; raise its queue size", queue.Size)
 	}

@@ -167,12 +167,12 @@ func (r *reloader) pathChanges(urls []target.URL) (add, remove []string) {
 	}
 	for _, u := range missingFrom(r.applied.urls, urls) {
 		if i := find(u); i < 0 || paths[i].State == control.StateFailed {
-			add = append(add, pathURL(u))
+			add = append(add, u.Endpoint().String())
 		}
 	}
 	for _, u := range missingFrom(urls, r.applied.urls) {
 		if find(u) >= 0 {
-			remove = append(remove, pathURL(u))
+			remove = append(remove, u.Endpoint().String())
 		}
 	}
 	return add, remove
@@ -181,14 +181,10 @@ func (r *reloader) pathChanges(urls []target.URL) (add, remove []string) {
 // missingFrom returns, once each, the paths among urls that list lacks.
 func missingFrom(list, urls []target.URL) (missing []target.URL) {
 	for _, u := range urls {
-		same := func(other target.URL) bool { return pathURL(other) == pathURL(u) }
+		same := func(other target.URL) bool { return other.Endpoint() == u.Endpoint() }
 		if !slices.ContainsFunc(list, same) && !slices.ContainsFunc(missing, same) {
 			missing = append(missing, u)
 		}
 	}
 	return missing
-}
-
-func pathURL(u target.URL) string {
-	return target.URL{Transport: u.Transport, Host: u.Host, Port: u.Port}.String()
 }

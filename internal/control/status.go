@@ -53,7 +53,7 @@ type Status struct {
 	LogLinesDropped uint64   `json:"log_lines_dropped" doc:"Log lines lost because standard error was full or closed"`
 	RestartNeeded   []string `json:"restart_needed" doc:"Settings that the last reload found edited, and that take effect only at a restart"`
 
-	Target   string   `json:"target" doc:"The first target's URL, or the file"`
+	Target   string   `json:"target" doc:"The URL of the first target that has not been removed, else of the first path; or the file"`
 	HostNQN  string   `json:"host_nqn" doc:"The name that targets know this host by"`
 	HostID   string   `json:"host_id" doc:"The host ID that this sidecar's connections use"`
 	Disk     Disk     `json:"disk" doc:"The disk as the guest sees it"`

@@ -44,8 +44,10 @@ type Limits struct {
 	VWC      bool   // writes without FUA are lost with the power
 	TBKAS    bool
 	ANA      bool
-	CQT      uint16    // in milliseconds
-	CRDT     [3]uint16 // in 100 milliseconds
+	// DwordAligned is reported in SGLS. Enforcing it is up to the transport.
+	DwordAligned bool
+	CQT          uint16    // in milliseconds
+	CRDT         [3]uint16 // in 100 milliseconds
 	// KeepAliveStep is the multiple, in milliseconds, to which the keep-alive
 	// timeout is rounded up.
 	KeepAliveStep uint32
@@ -102,10 +104,13 @@ type Port struct {
 	Transport string // "rdma" or "tcp"
 	Address   string
 	Service   string
+	NeedsTLS  bool
+	Referral  bool // it leads only to a discovery controller
 
 	subsystem *Subsystem
 	id        uint16
 	state     ANAState
+	unlisted  bool
 }
 
 // Subsystem is a set of namespaces behind ports. Its fields may be changed at
@@ -119,6 +124,7 @@ type Subsystem struct {
 	OtherANAGroups int
 	// ReusesIDs gives each controller the lowest ID that is free, as Linux does.
 	ReusesIDs bool
+	Discovery DiscoveryService
 
 	namespaces  []*Namespace // by ID
 	ports       []*Port
@@ -128,6 +134,8 @@ type Subsystem struct {
 	lastID      uint16
 	anaChanges  uint64
 	powerLosses int
+
+	discoveryChanges uint64
 }
 
 // New returns a subsystem of [NvmetProfile], except that it gives each controller a
@@ -145,6 +153,7 @@ func (s *Subsystem) AddPort(transport, address, service string) *Port {
 		subsystem: s, id: uint16(len(s.ports) + 1), state: Optimized,
 	}
 	s.ports = append(s.ports, p)
+	p.SetListed(true)
 	return p
 }
 

@@ -63,8 +63,8 @@ func TestIOFollowsANAAndFailsBack(t *testing.T) {
 	active(true, false)
 	target.expectReadsAt(disk, 10, 0)
 	flushes := target.count(func(c *faketarget.Call) bool { return c.IsIO(nvmespec.IOFlush) }, func() { disk.Must(disk.VM.Flush()) })
-	if !slices.Equal(flushes, []int{1, 1}) {
-		t.Errorf("the ports got %v flushes, want one each", flushes)
+	if !slices.Equal(flushes, []int{1, 0}) {
+		t.Errorf("the ports got %v flushes, want none on the standby, which has cached nothing", flushes)
 	}
 
 	first.Down()
