@@ -34,6 +34,20 @@ func (c *controller) markUnflushed() {
 	}
 }
 
+// beginCleaning passes the unflushed mark to a flush, if it is set.
+func (c *controller) beginCleaning() (cleans bool) {
+	c.cleaning.Add(1)
+	if cleans = c.unflushed.Swap(false); !cleans {
+		c.cleaning.Add(-1)
+	}
+	return cleans
+}
+
+// dirty looks at the mark twice, since a flush may take it or give it back meanwhile.
+func (c *controller) dirty() bool {
+	return c.unflushed.Load() || c.cleaning.Load() > 0 || c.unflushed.Load()
+}
+
 func (c *controller) durability() string {
 	switch {
 	case !c.identity.VolatileCache:
@@ -56,7 +70,7 @@ func (c *controller) flushDeadline() instant {
 // for a controller that is out of use with writes in its cache.
 func (q *queue) cachesReachable() bool {
 	for _, s := range q.view.sidelined {
-		switch dirty := s.unflushed.Load(); {
+		switch dirty := s.dirty(); {
 		case (dirty || s.checking) && q.now < s.until:
 			return false
 		case dirty:

@@ -187,3 +187,52 @@ func TestAChangeOfHostIDFlushesHealthyControllers(t *testing.T) {
 		t.Errorf("%d healthy controllers were dropped with writes unflushed", lost)
 	}
 }
+
+// cachedOnTheStandby has an acknowledged write in the cache behind the second path only.
+func cachedOnTheStandby(t *testing.T) *bed {
+	b := newBed(t, "rdma", "tcp")
+	b.options.Writeback = true
+	b.open().links[0].port.SetState(faketarget.NonOptimized)
+	b.notify()
+	b.quickly(write(0))
+	b.links[0].port.SetState(faketarget.Optimized)
+	b.notify()
+	return b
+}
+
+func TestAFlushReachesAStandbyWithAPredecessorsWrites(t *testing.T) {
+	for name, meanwhile := range map[string]func(*bed){
+		"crash and reconnect":     func(b *bed) { b.crash(); b.open().wait(time.Minute); b.links[1].cut() },
+		"crash into writethrough": func(b *bed) { b.crash(); b.options.Writeback = false; b.open().wait(time.Minute) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := cachedOnTheStandby(t)
+			meanwhile(b)
+			b.wait(time.Second)
+			b.quickly(request(block.OpFlush, 0, 0))
+			if s := b.host.Status(); b.commands["port1"] != 2 && s.UnflushedLosses == 0 {
+				t.Errorf("the flush skipped the standby, and no loss was counted: %v; the disk is %s", b.commands, s.State)
+			}
+		})
+	}
+}
+
+// The first flush has taken the controller's mark, and has not been answered.
+func TestASecondFlushWaitsForTheFirstOnAPathOutOfUse(t *testing.T) {
+	for name, sideline := range map[string]func(*bed){
+		"removed":      func(b *bed) { b.run(func() { _ = b.host.RemovePath("tcp", "port1") }) },
+		"inaccessible": func(b *bed) { b.links[1].port.SetState(faketarget.Inaccessible); b.notify() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := cachedOnTheStandby(t)
+			b.links[1].delay = func(*spec.SQE) time.Duration { return 900 * time.Millisecond }
+			b.submit(request(block.OpFlush, 0, 0))
+			b.wait(20 * time.Millisecond)
+			sideline(b)
+			_, err := b.do(request(block.OpFlush, 0, 0))
+			if err == nil && b.commands["port1"] < 2 && b.host.Status().UnflushedLosses == 0 {
+				t.Errorf("a flush succeeded before any had run where the write is cached: %v", b.commands)
+			}
+		})
+	}
+}

@@ -100,7 +100,7 @@ func (k *claimLoop) yields() bool {
 func (k *claimLoop) step() (wait time.Duration, err error) {
 	h := k.host
 	h.mu.Lock()
-	exclusive := h.ns != nil && h.exclusive()
+	exclusive, met := h.ns != nil && h.exclusive(), h.met
 	h.mu.Unlock()
 	switch {
 	case k.attachments == k.finished:
@@ -122,6 +122,8 @@ func (k *claimLoop) step() (wait time.Duration, err error) {
 	switch {
 	case k.reserving:
 		wait, err = k.reserve()
+	case k.wanted() && !met && k.claim.State != claimOwned:
+		wait = pollPeriod // the target may turn out to have reservations
 	case k.wanted() && h.SingleWriter == SingleWriterRequire:
 		wait, err = challengePeriod, k.wait("", errNoReservations.Error())
 	case k.wanted():

@@ -9,8 +9,11 @@ import (
 // noteServer tells the watches whether this is the server that we have been using.
 func (s *reservationStep) noteServer() error {
 	h := s.host
-	if s.key == 0 && len(s.former) == 0 {
-		return h.noteKeyMissing(s.controller)
+	switch id := s.controller.id; {
+	case s.key.id() == id:
+		s.registered = id
+	case s.claim.Key != 0 && !s.has(s.claim.Key), s.key == 0 && len(s.former) == 0:
+		return h.noteKeyMissing(s.controller, s.registered == id)
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()

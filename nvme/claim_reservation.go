@@ -17,7 +17,8 @@ var errNoReservations = errors.New("the namespace offers no reservations on this
 
 // reservationState is what the claim loop remembers from one report to the next.
 type reservationState struct {
-	counter uint8 // in our key
+	counter    uint8        // in our key
+	registered registrantID // the last of ours that a report has shown
 	// changeKey is set while our key is one that a rival may have judged idle, or that
 	// a late Release may name. It is changed before it holds the reservation again.
 	changeKey bool

@@ -166,3 +166,17 @@ func TestATakeoversFenceShortensNoOther(t *testing.T) {
 		})
 	}
 }
+
+func TestATakeoverIsNoticedOnAControllerWithOneQueue(t *testing.T) {
+	b := reservable(t)
+	n := b.boot("a")
+	n.writes('a')
+	mend := n.outage()
+	other := b.boot("b")
+	other.completes(other.send(filled(0, 'b')), takeoverLimit())
+	other.leave()
+	b.pass(time.Minute)
+	b.subsystem.IOQueues = 1
+	mend()
+	n.waits(n.send(filled(0, 'c')), time.Minute)
+}

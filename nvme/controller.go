@@ -40,6 +40,7 @@ type controller struct {
 
 	// unflushed is set while the target's cache may hold an acknowledged write.
 	unflushed atomic.Bool
+	cleaning  atomic.Int32 // flushes under way that have cleared it
 	// hasCached stays set: a flush that another worker has sent may still be under way.
 	hasCached atomic.Bool
 
@@ -192,9 +193,7 @@ func (s *session) connectQueues(h *Host, c *controller, workers int) error {
 	if err != nil {
 		return err
 	}
-	if granted == 1 {
-		c.reserves, c.writeback = false, false
-	}
+	c.writeback = c.writeback && granted > 1
 	own = min(own, granted-1)
 	if err = h.checkHostID(c); err == nil && own == 2 {
 		err = s.addWatchedQueue(c)
@@ -204,8 +203,34 @@ func (s *session) connectQueues(h *Host, c *controller, workers int) error {
 	}
 	if err == nil && own > 0 {
 		err = s.addControlQueue(h, c)
+	} else if err == nil {
+		err = s.addPartner(h, c)
 	}
 	return err
+}
+
+// addPartner connects a second controller for the control queue, because c's only I/O
+// queue is the workers'. Reservations go by the host ID, which the two share.
+func (s *session) addPartner(h *Host, c *controller) error {
+	partner := &session{settings: s.settings, sys: s.sys, dialer: s.dialer, sleeper: s.sleeper, interrupted: s.interrupted, initiator: s.initiator}
+	partner.partner = s // which must be kept alive meanwhile
+	var conn Conn
+	err := partner.open(func(string) {})
+	if err == nil {
+		conn, err = partner.connectOnlyQueue(&controller{number: partner.controllerID, identity: partner.identity})
+	}
+	if partner.partner = nil; err == nil {
+		s.partner, c.control = partner, newControlQueue(h, conn)
+		return nil
+	}
+	partner.close()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if errors.As(err, new(connectRefusal)) && h.own.claim.Key == 0 {
+		c.reserves = false
+		return nil
+	}
+	return fmt.Errorf("the target grants one I/O queue, and no second controller for the sidecar's own commands; raise its limit on queues: %w", err)
 }
 
 // connectQueue returns an I/O queue that is attached to the session's sleeper.
@@ -274,7 +299,7 @@ func (s *session) addWatchedQueue(c *controller) (err error) {
 func (s *session) addControlQueue(h *Host, c *controller) error {
 	conn, err := s.connectQueue(c, QueueSpec{ID: c.nextQueueID(), Size: controlCommands + 1, Control: true})
 	if err == nil {
-		c.control = &controlQueue{host: h, conn: conn, calls: make([]call, conn.Limits().Size-1)}
+		c.control = newControlQueue(h, conn)
 	}
 	return err
 }

@@ -24,6 +24,10 @@ type controlQueue struct {
 	open  [controlCommands]*controlCommand
 }
 
+func newControlQueue(h *Host, conn Conn) *controlQueue {
+	return &controlQueue{host: h, conn: conn, calls: make([]call, conn.Limits().Size-1)}
+}
+
 type controlCommand struct {
 	entry    spec.SQE
 	data     []byte
@@ -52,11 +56,11 @@ func (q *controlQueue) post(limit time.Duration, e spec.SQE, data []byte) *contr
 }
 
 // runControl posts a command and waits for it.
-func (h *Host) runControl(ctx context.Context, c *controller, e spec.SQE, data []byte) error {
+func (h *Host) runControl(c *controller, limit time.Duration, e spec.SQE, data []byte) error {
 	h.mu.Lock()
-	cmd := h.post(c, h.IOTimeout, e, data)
+	cmd := h.post(c, limit, e, data)
 	h.mu.Unlock()
-	if err := h.waitFor(ctx, func() instant { return when(cmd.done) }); err != nil {
+	if err := h.waitFor(context.Background(), func() instant { return when(cmd.done) }); err != nil {
 		return err
 	}
 	return cmd.err

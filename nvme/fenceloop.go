@@ -34,7 +34,7 @@ const (
 
 // prober is what the fence loop knows of the target's disk.
 type prober struct {
-	sleeper        sleeper
+	timeouts       int     // in a row
 	started, ended instant // the last probe
 	answering      instant // since when the disk has been; never after a failure
 	stalled        bool    // a probe has met a stall, and none has been answered since
@@ -42,7 +42,7 @@ type prober struct {
 
 // fenceLoop starts drains, probes the target's disk, and keeps the record up to date.
 func (h *Host) fenceLoop(s sleeper) {
-	p := prober{sleeper: s, answering: never}
+	p := prober{answering: never}
 	for {
 		var c *controller
 		var probe fence
@@ -99,13 +99,13 @@ func (h *Host) probe(p *prober, c *controller, offset uint64) {
 	if p.started = h.sys.Now(); p.started > p.ended+2*probePeriod {
 		p.answering = never
 	}
-	var err error
-	if c.control != nil {
-		err = c.probeDisk(offset, func(e spec.SQE, data []byte) error { return h.runControl(context.Background(), c, e, data) })
-	} else {
-		err = h.probeApart(p, c, offset)
+	limit := h.doubledTimeout(p.timeouts)
+	err := h.probeDisk(c, limit, offset)
+	if p.ended = h.sys.Now(); p.ended-p.started >= limit {
+		p.timeouts++
+	} else if err == nil && p.ended-p.started < slowProbe {
+		p.timeouts = 0
 	}
-	p.ended = h.sys.Now()
 	p.stalled = p.stalled || p.ended-p.started >= slowProbe
 	var status spec.Status
 	if err != nil && (!errors.As(err, &status) || status.PathRelated() || status.Code() == spec.StatusInvalidNamespace) {
@@ -128,40 +128,20 @@ func (h *Host) probe(p *prober, c *controller, offset uint64) {
 	p.stalled = false
 }
 
-func (c *controller) probeDisk(offset uint64, run func(spec.SQE, []byte) error) error {
+// probeDisk succeeds at once where the target has refused every way to a control queue.
+func (h *Host) probeDisk(c *controller, limit time.Duration, offset uint64) error {
+	if c.control == nil {
+		return nil
+	}
 	if c.identity.VolatileCache {
 		// A read alone may be served from the cache.
-		if err := run(spec.Admin(spec.IOFlush, c.ns.id), nil); optional(err) != nil {
+		if err := h.runControl(c, limit, spec.Admin(spec.IOFlush, c.ns.id), nil); optional(err) != nil {
 			return err
 		}
 	}
 	read := spec.Admin(spec.IORead, c.ns.id)
 	read.SetRange(offset/uint64(c.ns.BlockSize), 1, 0)
-	return run(read, make([]byte, c.ns.BlockSize))
-}
-
-// probeApart connects a controller for one probe, because c's only I/O queue is the
-// workers'. If the target refuses that too, the timer alone decides.
-func (h *Host) probeApart(p *prober, c *controller, offset uint64) error {
-	s := &session{settings: h.settings, sys: h.sys, dialer: c.path.dialer, sleeper: p.sleeper, interrupted: c.path.leaving, initiator: c.initiator}
-	defer s.close()
-	defer s.shutDown()
-	if err := s.open(func(string) {}); errors.As(err, new(connectRefusal)) {
-		return nil
-	} else if err != nil {
-		return errLost
-	}
-	conn, err := s.connectOnlyQueue(&controller{number: s.controllerID, identity: s.identity})
-	if err != nil {
-		return errLost
-	}
-	defer conn.Close()
-	defer conn.Detach()
-	p.started = h.sys.Now()
-	return c.probeDisk(offset, func(e spec.SQE, data []byte) error {
-		_, err := s.doWithin(h.IOTimeout, conn, e, data)
-		return err
-	})
+	return h.runControl(c, limit, read, make([]byte, c.ns.BlockSize))
 }
 
 // scheduleDrain follows the loss of a controller with writes open. A new host ID costs

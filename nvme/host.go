@@ -54,6 +54,7 @@ type Host struct {
 	discovery   DiscoveryRecord
 	recordStale bool       // it has changed since it was stored
 	recallable  storedDisk // from the record, until a controller or a VM has come
+	met         bool       // a controller has had the disk's namespace
 	recalled    bool       // the disk was defined from that
 
 	own        ownership
@@ -63,6 +64,7 @@ type Host struct {
 	hostIDMode hostIDMode
 	key        key // ours, in the last report
 
+	cachedBefore  bool // a predecessor may have left writes in any path's cache
 	handOverFlush bool // the target's cache may hold writes of ours or of a predecessor
 
 	fences           fenceSet
@@ -73,6 +75,7 @@ type Host struct {
 	openOwners       map[owner]bool
 	drainAt          instant        // when the host ID must change
 	drained          []registrantID // lately
+	doubled          registrantID   // registered twice, so its key does not tell servers apart
 	unreachableSince instant        // no controller could reach the target's disk
 }
 

@@ -227,7 +227,7 @@ func (q *queue) advanceFlush(t *task) bool {
 			return false
 		}
 		// Nothing has been sent yet, so the flush covers every write that set the mark.
-		cmd.cleans = l.controller.unflushed.Swap(false)
+		cmd.cleans = l.controller.beginCleaning()
 		if g := t.group; g != nil {
 			g.sent, g.next = t, nil
 		}

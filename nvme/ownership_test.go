@@ -278,10 +278,9 @@ func TestOffAndReadOnlyTakeNothing(t *testing.T) {
 }
 
 func TestRequireRefusesAVolumeWithoutReservations(t *testing.T) {
-	for _, b := range []*bed{lockOnly(t), reservable(t)} {
-		b.options.SingleWriter, b.subsystem.IOQueues = SingleWriterRequire, 1 // none to spare
-		wantError(t, b.node("a", 1).tryOpen(), "no reservations", "resv_enable")
-	}
+	b := lockOnly(t)
+	b.options.SingleWriter = SingleWriterRequire
+	wantError(t, b.node("a", 1).tryOpen(), "no reservations", "resv_enable")
 }
 
 func TestProtectionFollowsTheTarget(t *testing.T) {

@@ -38,7 +38,7 @@ type path struct {
 	tried      bool    // the first attempt has ended
 	connects   uint64  // that succeeded
 	probation  instant // until then it ranks last, because I/O hung on it
-	leftCached bool    // its last controller was lost with writes unflushed
+	leftCached bool    // a controller of it was lost with writes unflushed
 	removed    bool
 	failed     bool // the control loop gave up
 }

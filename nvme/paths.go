@@ -83,7 +83,9 @@ func (h *Host) wanted() (want selector, queues int) {
 	if h.ns == nil {
 		return want, h.Queues
 	}
-	want.nsid = h.ns.id
+	if h.met {
+		want.nsid = h.ns.id
+	}
 	return want, h.info.MaxQueues
 }
 
@@ -105,7 +107,7 @@ func (h *Host) admit(c *controller) (err error) {
 		if p.connects > 0 {
 			h.totals.Reconnects++
 		}
-		p.controller, p.problem, p.tried, p.leftCached = c, nil, true, false
+		p.controller, p.problem, p.tried = c, nil, true
 		p.connects++
 		h.checkReservation(c)
 		p.log.Info("connected", zap.Uint16("controller", c.number), zap.Uint32("namespace", c.ns.id),
@@ -135,7 +137,13 @@ func (h *Host) vet(c *controller) error {
 		return err
 	}
 	// Its cache may be that of a lost controller, or of a process that crashed.
-	c.hasCached.Store(c.writeback && (c.path.leftCached || c.path.connects == 0 && h.inherited))
+	c.hasCached.Store(c.path.leftCached || h.cachedBefore)
+	if c.watch != nil && c.id == h.doubled {
+		c.watch.forgetPaths()
+	}
+	if !h.met {
+		h.met, h.ns.id = true, c.ns.id
+	}
 	h.recallable = storedDisk{}
 	h.volume.NamespaceID, h.fenceTime, c.path.joining = c.ns.id, max(h.fenceTime, c.fenceTime), c
 	if watches, _ := h.watched(); len(watches) > 0 {

@@ -32,6 +32,7 @@ type storedDisk struct {
 	MaxDiscard        uint64 `json:"max_discard,string"`
 	MaxWriteZeroes    uint64 `json:"max_write_zeroes,string"`
 	DiscardAlignment  uint32 `json:"discard_alignment"`
+	Queues            int    `json:"queues"`
 	ReadOnly          bool   `json:"read_only,omitempty"`
 	Reservations      bool   `json:"reservations,omitempty"`
 }
@@ -47,7 +48,7 @@ func (h *Host) storedDisk() storedDisk {
 		UUID: hex.EncodeToString(ns.UUID[:]), NGUID: hex.EncodeToString(ns.NGUID[:]), EUI64: hex.EncodeToString(ns.EUI64[:]),
 		Size: i.Size, BlockSize: i.BlockSize, PhysicalBlockSize: i.PhysicalBlockSize, OptimalIOSize: i.OptimalIOSize,
 		MaxDiscard: i.MaxDiscard, MaxWriteZeroes: i.MaxWriteZeroes, DiscardAlignment: i.DiscardAlignment,
-		ReadOnly: i.ReadOnly, Reservations: h.reserving,
+		Queues: i.MaxQueues, ReadOnly: i.ReadOnly, Reservations: h.reserving,
 	}
 }
 
@@ -60,7 +61,7 @@ func (d storedDisk) namespace(id uint32) (ns namespace, ok bool) {
 	}
 	return ns, decodes(ns.UUID[:], d.UUID) && decodes(ns.NGUID[:], d.NGUID) && decodes(ns.EUI64[:], d.EUI64) &&
 		d.BlockSize >= 512 && bits.OnesCount32(d.BlockSize) == 1 && d.Size%uint64(d.BlockSize) == 0 &&
-		d.PhysicalBlockSize >= d.BlockSize && bits.OnesCount32(d.PhysicalBlockSize) == 1
+		d.PhysicalBlockSize >= d.BlockSize && bits.OnesCount32(d.PhysicalBlockSize) == 1 && d.Queues > 0
 }
 
 // noteRecallable keeps the record's description, if the options still name that volume.
@@ -85,11 +86,12 @@ func (h *Host) recall() instant {
 		return due
 	}
 	ns, _ := d.namespace(h.volume.NamespaceID)
-	h.ns, h.queues, h.recalled, h.reserving = &ns, make([]*queue, h.Queues), true, d.Reservations && h.mayReserve()
+	queues := min(d.Queues, h.Queues)
+	h.ns, h.queues, h.recalled, h.reserving = &ns, make([]*queue, queues), true, d.Reservations && h.mayReserve()
 	h.info = block.Info{
 		Identity: d.Identity, Size: d.Size, BlockSize: d.BlockSize, PhysicalBlockSize: d.PhysicalBlockSize, OptimalIOSize: d.OptimalIOSize,
 		MaxDiscard: d.MaxDiscard, MaxWriteZeroes: d.MaxWriteZeroes, DiscardAlignment: d.DiscardAlignment, SplitsRanges: true,
-		ReadOnly: d.ReadOnly, MaxQueues: h.Queues,
+		ReadOnly: d.ReadOnly, MaxQueues: queues,
 	}
 	h.Logger.Warn("the target is out of reach, and a VM was using the disk: answering it from the state file; its I/O waits")
 	h.publish()

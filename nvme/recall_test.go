@@ -93,3 +93,89 @@ func TestAStartWithNoVMToAnswerStillFails(t *testing.T) {
 		})
 	}
 }
+
+// A start that reached the target would have taken fewer workers.
+func TestARecalledDiskConnectsToATargetWithFewQueues(t *testing.T) {
+	b := lockOnly(t)
+	b.subsystem.IOQueues, b.options.Queues, b.options.QueueSize = 2, 16, 16
+	n := b.boot("a")
+	n.writes('a')
+	mend := n.outage()
+	req := n.restart().send(filled(0, 'b'))
+	mend()
+	n.completes(req, 10*time.Minute)
+}
+
+// A start that reached the target would have followed the volume that the record names.
+func TestARecalledDiskFollowsItsVolumeToAnotherNSID(t *testing.T) {
+	for name, down := range map[string]bool{"control": false, "recalled": true} {
+		t.Run(name, func(t *testing.T) {
+			b := lockOnly(t)
+			n := b.boot("a")
+			n.writes('a')
+			mend := n.outage()
+			n.terminate()
+			b.subsystem.RemoveNamespace(b.ns.ID)
+			b.subsystem.AddNamespace(faketarget.Namespace{ID: 2, Size: 1 << 30, UUID: simVolume})
+			if !down {
+				mend()
+			}
+			req := n.restart().send(filled(0, 'b'))
+			mend()
+			n.completes(req, 10*time.Minute)
+		})
+	}
+}
+
+// The record says that no reservation was in use, but only because of the old setting.
+func TestARecalledDiskDoesNotClaimTheVolumeByTheLockAlone(t *testing.T) {
+	for name, down := range map[string]bool{"control": false, "recalled": true} {
+		t.Run(name, func(t *testing.T) {
+			b := reservable(t)
+			n := b.node("a", 1)
+			n.options.SingleWriter = SingleWriterOff
+			n.start(block.Client{}).writes('a')
+			n.terminate()
+			n.crash()
+			other, mend := b.boot("b"), n.outage()
+			if n.options.SingleWriter = SingleWriterAuto; !down {
+				mend()
+			}
+			req := n.start(block.Client{}).send(filled(0, 'a'))
+			mend()
+			n.waits(req, 10*time.Second)
+			other.leave()
+			n.completes(req, time.Minute)
+		})
+	}
+}
+
+func TestARecalledDiskStillFencesTheCrash(t *testing.T) {
+	n := watchable(t).boot("a")
+	land := n.strand(filled(0, 'o'))
+	mend := n.outage()
+	n.restart().restart().pass(time.Minute)
+	mend()
+	req := n.send(filled(0, 'n'))
+	n.pass(time.Second)
+	land()
+	n.completes(req, time.Minute)
+	n.wantBlock('n')
+}
+
+func TestAVMMigratesFromARecalledDisk(t *testing.T) {
+	b := reservable(t)
+	source := b.boot("a")
+	land := source.strand(filled(0, 'o'))
+	mend := source.outage()
+	source.restart().pause()
+	arrived := b.node("b", 1).start(block.Client{Migrated: true})
+	req := arrived.send(filled(0, 'n'))
+	b.pass(10 * time.Second)
+	mend()
+	land()
+	arrived.completes(req, takeoverLimit())
+	source.resume()
+	source.waits(source.send(filled(0, 'a')), time.Minute)
+	b.wantBlock('n')
+}

@@ -35,7 +35,9 @@ type record struct {
 	Fences    []storedFence `json:"fences"`
 	Volume    storedVolume  `json:"volume,omitzero"`
 	Claim     claim         `json:"writer,omitzero"`
-	Disk      storedDisk    `json:"disk,omitzero"`
+	// Cached says that writes may stay in the target's cache until a flush.
+	Cached bool       `json:"cached,omitempty"`
+	Disk   storedDisk `json:"disk,omitzero"`
 	// Controllers has every one that a write may be open on, or none. Only the host
 	// that connected them can ask about them.
 	Controllers []controllerRef `json:"controllers,omitempty"`
@@ -68,7 +70,7 @@ func (h *Host) snapshot(fences fenceSet) record {
 	r := record{
 		Version: recordVersion, Boot: h.boot, Run: h.run, Clean: !h.inUse || h.own.claim.State == claimWaiting,
 		FenceTime: milliseconds(h.fenceTime), Fences: []storedFence{}, Volume: h.volume, Claim: h.own.claim,
-		Controllers: h.inReach(), HostNQN: h.HostNQN, Disk: h.storedDisk(), Discovery: h.discovery,
+		Controllers: h.inReach(), HostNQN: h.HostNQN, Disk: h.storedDisk(), Discovery: h.discovery, Cached: h.Writeback || h.cachedBefore,
 	}
 	now := h.sys.Now()
 	suspended := h.sys.Uptime() - now
@@ -158,6 +160,7 @@ func (h *Host) load() error {
 	}
 	h.fences, h.inherited = s.inherit(h.boot, h.sys.Now(), h.sys.Uptime()), true
 	h.volume, h.own.claim = s.Volume, s.Claim
+	h.cachedBefore = h.Writeback || s.Cached && !s.Clean
 	h.noteRecallable(s)
 	if s.HostNQN != h.HostNQN || s.Volume.Subsystem != h.Subsystem {
 		for i := range h.fences {

@@ -34,8 +34,10 @@ type retryState struct {
 }
 
 // timeout is that of the task's commands. It grows, so that slow storage finishes.
-func (q *queue) timeout(t *task) time.Duration {
-	return min(q.host.IOTimeout, never>>mostDoublings) << min(t.timeouts, mostDoublings)
+func (q *queue) timeout(t *task) time.Duration { return q.host.doubledTimeout(t.timeouts) }
+
+func (s *settings) doubledTimeout(timeouts int) time.Duration {
+	return min(s.IOTimeout, never>>mostDoublings) << min(timeouts, mostDoublings)
 }
 
 func (q *queue) retry(t *task) {

@@ -201,3 +201,61 @@ func TestSlowOrBusyAdminCommandsCostNoController(t *testing.T) {
 		}
 	}
 }
+
+// Such a request is still being issued when its path is reset.
+func TestASlowRequestWithMorePartsThanCreditFinishes(t *testing.T) {
+	for name, parts := range map[string]uint64{"control": 4, "more parts": 12} {
+		t.Run(name, func(t *testing.T) {
+			const partBytes = 8 << 10
+			b := newBed(t, "rdma")
+			b.options.QueueSize, b.subsystem.DMRSL = 8, partBytes/512
+			b.open().links[0].delay = func(e *spec.SQE) time.Duration {
+				if e.Opcode() == spec.IODataset {
+					return DefaultIOTimeout + 10*time.Second
+				}
+				return 0
+			}
+			req := request(block.OpDiscard, 0, parts*partBytes)
+			if b.submit(req); !b.work(50*time.Minute, req) {
+				t.Errorf("still open after %d timeouts", b.host.Status().Timeouts)
+			}
+		})
+	}
+}
+
+// The fence's probes are as slow as the write.
+func TestAWriteFinishesOnADiskThatIsSlowerThanTheTimeout(t *testing.T) {
+	b, req := newBed(t, "rdma").open(), write(0)
+	b.links[0].delay = func(e *spec.SQE) time.Duration {
+		if e.Opcode() <= spec.IORead {
+			return DefaultIOTimeout + 10*time.Second
+		}
+		return 0
+	}
+	if b.submit(req); !b.work(50*time.Minute, req) {
+		t.Errorf("still open after %d timeouts", b.host.Status().Timeouts)
+	}
+}
+
+func TestARetryAfterAPowerLossLeavesNoPartOut(t *testing.T) {
+	for _, fua := range []FUA{FUATrust, FUAFlush} {
+		for _, writeback := range []bool{false, true} {
+			b := newBed(t, "rdma", "tcp")
+			b.subsystem.Personality = faketarget.Linux
+			b.options.FUA, b.options.Writeback, b.subsystem.MDTS = fua, writeback, 1
+			arrived, req := 0, request(block.OpWrite, 0, 64<<10)
+			b.open().links[0].delay = func(*spec.SQE) time.Duration {
+				if arrived++; arrived == 5 {
+					return time.Hour
+				}
+				return 0
+			}
+			b.submit(req)
+			b.wait(time.Second)
+			b.rebootTarget()
+			if !b.work(time.Minute, req) || req.Err != nil || !bytes.Equal(b.ns.Read(0, 64<<10), req.Segments[0].Data) {
+				t.Errorf("FUA %v, writeback %v: %v", fua, writeback, req.Err)
+			}
+		}
+	}
+}

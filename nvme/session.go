@@ -1,6 +1,7 @@
 package nvme
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -62,6 +63,7 @@ type session struct {
 	broken       error
 	control      *controlQueue // once the controller is live, if it has one
 	idle         Conn          // likewise
+	partner      *session      // is kept alive along with this one
 
 	keepAliveEvery time.Duration // 0 until the controller is ready
 	keepAliveSent  instant
@@ -210,7 +212,7 @@ func (s *session) joining() Conn {
 
 func (s *session) arm() bool {
 	return (s.admin == nil || s.admin.Arm()) && (s.joining() == nil || s.joining().Arm()) &&
-		(s.control == nil || s.control.conn.Arm()) && (s.idle == nil || s.idle.Arm())
+		(s.control == nil || s.control.conn.Arm()) && (s.idle == nil || s.idle.Arm()) && (s.partner == nil || s.partner.arm())
 }
 
 // pump moves commands and completions, and returns when it is next due.
@@ -228,6 +230,9 @@ func (s *session) pump(now instant) instant {
 		s.poll(s.idle, nil)
 	}
 	due := s.keepAlive(now)
+	if s.partner != nil {
+		due, s.broken = min(due, s.partner.pump(now)), cmp.Or(s.broken, s.partner.broken)
+	}
 	for i := 0; i < len(s.calls) && s.broken == nil; i++ {
 		s.calls[i].send()
 	}
@@ -342,6 +347,10 @@ func (s *session) shutDown() {
 }
 
 func (s *session) close() {
+	if s.partner != nil {
+		s.partner.close()
+		s.partner = nil
+	}
 	if s.admin != nil {
 		s.admin.Detach()
 		_ = s.admin.Close()

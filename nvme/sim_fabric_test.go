@@ -27,7 +27,7 @@ type link struct {
 	silent       bool // packets vanish
 	hanging      bool // I/O commands wait in the target; the admin queue works
 	refusesWhole func() bool
-	// fewerQueues, if set, says whether a process's next controller gets only two I/O queues.
+	// fewerQueues, if set, says whether a process's next controller gets only one or two I/O queues.
 	fewerQueues func(*process) bool
 	// delay, if set, is added to the time of an I/O command, and adminDelay to that of Identify.
 	delay      func(e *spec.SQE) time.Duration
@@ -293,7 +293,7 @@ func (c *simConn) execute(a *arrival) {
 	}
 	cqe, completed := c.queue.Execute(&a.entry, a.data)
 	if c.queue.ID() == 0 && op == spec.AdminSetFeatures && a.entry[40] == spec.FeatureQueues && c.fewerQueues != nil && c.fewerQueues(c.process) {
-		cqe = spec.NewCQE(a.entry.ID(), cqe.Status(), 0x10001)
+		cqe = spec.NewCQE(a.entry.ID(), cqe.Status(), 0x10001*c.Uint64N(2))
 	}
 	if isIO && c.control && op != spec.IOReservationReport {
 		c.trace("control", c.name, op, a.entry[40], a.data[:min(len(a.data), 16)], completed, cqe.Status(), "ghost", c.closed)

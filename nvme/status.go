@@ -150,7 +150,7 @@ func (h *Host) Status() Status {
 			s.Paths = append(s.Paths, p.status(v))
 		}
 		if c := p.controller; c != nil && (s.Durability == "" || len(v.usable) > 0 && c == v.usable[0]) {
-			s.Durability, s.LateWrites = c.durability(), lateWrites(v.reserved && c.drains && h.hostIDMode == ownID || c.watch != nil)
+			s.Durability, s.LateWrites = c.durability(), lateWrites(v.reserved && c.drains && h.hostIDMode == ownID || c.watch != nil && c.id != h.doubled)
 		}
 	}
 	for _, f := range h.fences.standing(now) {

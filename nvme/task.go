@@ -188,11 +188,17 @@ func (q *queue) complete(l *lane, cmd *command, err error) {
 	if err != nil && cmd.cleans || err == nil && c.staysCached(t.req) && cmd.modifies() {
 		c.markUnflushed()
 	}
+	if cmd.cleans {
+		c.cleaning.Add(-1)
+	}
 	cmd.task, cmd.cleans = nil, false
 	l.recycle(cmd)
 	t.open--
 	if err != nil && t.failure == nil {
-		t.failure, t.failedOn = err, c
+		t.failure = err
+	}
+	if t.failedOn == nil && err != nil && errors.Is(t.failure, err) {
+		t.failedOn = c
 	}
 	if err != nil && (!t.anyFailed || cmd.start < t.firstFailed) {
 		t.firstFailed, t.anyFailed = cmd.start, true

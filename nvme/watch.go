@@ -154,7 +154,7 @@ func (h *Host) noteKeyShown(c *controller) {
 	if c.showedKey || c.lost != nil {
 		return
 	}
-	if c.showedKey = true; c.watch != nil && !slices.Contains(c.watch.left, c.ref()) {
+	if c.showedKey = true; c.watch != nil && c.id != h.doubled && !slices.Contains(c.watch.left, c.ref()) {
 		c.watch, h.recordStale = newWatch([]controllerRef{c.ref()}), true
 	}
 	h.publish()
@@ -162,11 +162,15 @@ func (h *Host) noteKeyShown(c *controller) {
 
 // noteKeyMissing is for a controller whose server has no key of ours. It has rebooted, or
 // is another server, which would pass for the first once we have registered there.
-func (h *Host) noteKeyMissing(c *controller) error {
+// If it had c's very key before, two servers may have that from now on.
+func (h *Host) noteKeyMissing(c *controller, hadKey bool) error {
 	h.mu.Lock()
+	if hadKey {
+		h.doubled = c.id
+	}
 	watches, _ := h.watched()
 	for _, p := range h.paths {
-		if other := cmp.Or(p.controller, p.joining); other != nil && other != c && other.watch != nil {
+		if other := cmp.Or(p.controller, p.joining); other != nil && (other != c || hadKey) && other.watch != nil {
 			other.showedKey, watches = false, append(watches, other.watch)
 		}
 	}
@@ -190,10 +194,12 @@ func (h *Host) lookForControllers(sleeper sleeper, via func(controllerRef) *path
 	for _, ref := range refs {
 		h.mu.Lock()
 		p := via(ref)
-		h.mu.Unlock()
 		if p == nil {
+			h.mu.Unlock()
 			continue
 		}
+		live := p.controller
+		h.mu.Unlock()
 		s := &session{settings: h.settings, sys: h.sys, dialer: p.dialer, sleeper: sleeper, interrupted: p.leaving, initiator: as}
 		seen, err := s.lookFor(ref.Number)
 		if err != nil {
@@ -201,6 +207,12 @@ func (h *Host) lookForControllers(sleeper sleeper, via func(controllerRef) *path
 		}
 		if seen == unknown && p.String() != ref.Path {
 			seen = unclear // this path may lead to another server
+		}
+		if seen == unknown && live != nil {
+			// So may a new connection, if the name has moved. That one lacks the live controller too.
+			if other, err := s.lookFor(live.number); err != nil || other != unclear {
+				seen = unclear
+			}
 		}
 		h.mu.Lock()
 		h.noteSighting(watches, ref, seen)

@@ -95,7 +95,7 @@ func TestAnotherServerUnderTheSameNameDoesNotEndAFence(t *testing.T) {
 				standby, n := secondServer(b), b.boot("a")
 				n.strand(filled(0, 'o'))
 				if l := n.links[0]; moves {
-					l.subsystem, l.port = standby.subsystem, standby.subsystem.AddPort("rdma", l.name, "4420")
+					l.leadTo(standby)
 				}
 				lose(n)
 				b.pass(time.Second)
@@ -169,7 +169,7 @@ func TestAStandbyNeverPassesForTheServerThatHoldsTheWrite(t *testing.T) {
 			standby, n := secondServer(b), b.boot("a")
 			n.strand(filled(0, 'o'))
 			l := n.links[0]
-			l.subsystem, l.port = standby.subsystem, standby.subsystem.AddPort("rdma", l.name, "4420")
+			l.leadTo(standby)
 			l.cut()
 			b.pass(time.Second)
 			again(n)
@@ -191,4 +191,48 @@ func TestATargetWithTwoQueuesKeepsTheReservationAndGetsTheTimer(t *testing.T) {
 	if n.writes('a'); n.host.Status().Writer.Protection != ProtectionReservation || n.host.Status().LateWrites != lateWrites(false) {
 		t.Errorf("%+v", n.host.Status())
 	}
+}
+
+// leadTo makes new connections reach another server. Those that are open stay.
+func (l *link) leadTo(server *bed) {
+	l.subsystem, l.port = server.subsystem, server.subsystem.AddPort("rdma", l.name, "4420")
+}
+
+// The first server still has the key from before the failover.
+func TestAFailbackDoesNotEndTheFenceOfAWriteInTheStandby(t *testing.T) {
+	for name, lose := range map[string]func(*node){
+		"cut":   func(n *node) { n.links[0].cut() },
+		"crash": func(n *node) { n.restart() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := watchable(t)
+			standby, n := secondServer(b), b.boot("a")
+			l := n.links[0]
+			n.writes('a')
+			l.leadTo(standby)
+			l.cut()
+			n.completes(n.send(filled(0, 'b')), time.Minute)
+			b.pass(time.Minute)
+
+			n.strand(filled(0, 'o'))
+			l.leadTo(b)
+			lose(n)
+			b.pass(time.Second)
+			n.waits(n.send(filled(0, 'n')), fenceTime()-3*time.Second)
+		})
+	}
+}
+
+// The live controller has shown the key, but the question goes over a new connection.
+func TestAnAnswerFromAnotherServerEndsNoFenceWhileThePathIsUp(t *testing.T) {
+	b := watchable(t)
+	standby, n := secondServer(b), b.boot("a")
+	land := n.leaveGhost('o')
+	b.pass(time.Second)
+	n.links[0].leadTo(standby)
+	newer := n.send(filled(0, 'n'))
+	b.pass(5 * time.Second)
+	land()
+	n.completes(newer, time.Minute)
+	b.wantBlock('n')
 }
