@@ -75,7 +75,8 @@ func (x *exchange) run() error {
 		return err
 	}
 	if msg, err = x.ask(answer); err != nil {
-		return err
+		// Linux's target often hangs up before its refusal has gone out.
+		return fmt.Errorf("%w; if this repeats, %s", err, x.refused().Error())
 	}
 	proof, err := parseSuccess(msg, x.transaction, len(t.value))
 	switch {

@@ -151,6 +151,26 @@ func TestFailuresSayWhose(t *testing.T) {
 
 // The digests are of the primes that `openssl genpkey -genparam -algorithm DH
 // -pkeyopt group:ffdheN` prints.
+// abrupt hangs up instead of answering the host's proof.
+type abrupt struct{ controller }
+
+var errHungUp = errors.New("hung up")
+
+func (a *abrupt) Receive(buf []byte) error {
+	if len(a.sent) > 1 {
+		return errHungUp
+	}
+	return a.controller.Receive(buf)
+}
+
+func TestAHangUpAfterTheProofPointsToTheSecret(t *testing.T) {
+	key := secret(t, 0, 1)
+	err := Authenticate(&abrupt{controller{hashID: 1, host: key}}, Config{HostNQN: hostNQN, SubsystemNQN: subsystemNQN, Host: key})
+	if !errors.Is(err, errHungUp) || !strings.Contains(err.Error(), "if this repeats, the target refused the host's secret") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestPrimesAreTheStandardOnes(t *testing.T) {
 	for id, want := range map[int]string{
 		1: "9cd3b7f336872f46c09428d1bbc19877",
