@@ -88,19 +88,19 @@ func TestRetriesFollowTheStatus(t *testing.T) {
 	type retries struct {
 		status        nvmespec.Status
 		failures      int32
-		attempts      int32
+		attempts      int32 // 0 for as many as fit into the I/O timeout
 		leastDuration time.Duration
 	}
 	const secondDelay = 2 << 11
 	concurrently(t, map[string]retries{
-		"passing error":   {status: nvmespec.StatusNotReady, failures: 5, attempts: 6},
-		"lasting error":   {status: nvmespec.StatusInternal, failures: 100, attempts: 6},
+		"passing error":   {status: nvmespec.StatusNotReady, failures: 11, attempts: 12, leastDuration: 4 * time.Second},
+		"lasting error":   {status: nvmespec.StatusInternal, failures: 100, leastDuration: 3 * time.Second},
 		"do not retry":    {status: nvmespec.StatusReadError | nvmespec.DoNotRetry, failures: 100, attempts: 1},
 		"path error":      {status: nvmespec.StatusPathError, failures: 7, attempts: 8},
 		"delay asked for": {status: nvmespec.StatusNotReady | secondDelay, failures: 1, attempts: 2, leastDuration: 700 * time.Millisecond},
 	}, func(t *testing.T, tc retries) {
 		target := newFakeStorage(t, 1, func(s *faketarget.Subsystem) { s.CRDT = [3]uint16{1, 7, 0} })
-		disk := target.start()
+		disk := target.start("--io-timeout", "3")
 		var attempts atomic.Int32
 		target.Intercept(func(c *faketarget.Call) bool {
 			fail := isFakeRead(c) && attempts.Add(1) <= tc.failures
@@ -112,7 +112,7 @@ func TestRetriesFollowTheStatus(t *testing.T) {
 		start := time.Now()
 		err := disk.Begin(0, frontend.TypeRead, 0, 0).Wait()
 		expectAtLeast(t, start, tc.leastDuration, "the read ended")
-		if attempts.Load() != tc.attempts || errors.Is(err, frontend.StatusIOError) != (tc.attempts <= tc.failures) {
+		if tc.attempts != 0 && attempts.Load() != tc.attempts || errors.Is(err, frontend.StatusIOError) != (tc.attempts <= tc.failures) {
 			t.Errorf("%v after %d attempts, want %d", err, attempts.Load(), tc.attempts)
 		}
 	})

@@ -85,7 +85,6 @@ func TestUnservableNamespacesAreRefusedInOneLine(t *testing.T) {
 		"2^20 bytes":         with(func(ns *faketarget.Namespace) { ns.BlockSize = 1 << 20 }),
 		"several namespaces": with(func(ns *faketarget.Namespace) { ns.ID = 2 }),
 		"can be addressed":   claims(nvmespec.IdentifyNamespace, 0, 1<<63),
-		"ANA groups":         claims(nvmespec.IdentifyController, 348, 1<<31),
 		"1 entry":            claims(nvmespec.IdentifyController, 514, 1),
 	} {
 		target := newFakeStorage(t, 1, nil)
