@@ -67,6 +67,7 @@ type Verifier struct {
 	issued    uint64   // requests ever
 	newest    []uint64 // for each queue, the latest-issued request that has completed
 	completed atomic.Uint64
+	epoch     time.Time
 	report    Report
 }
 
@@ -77,6 +78,7 @@ type slot struct {
 	window Buffer
 	span   span
 	serial uint64
+	opened atomic.Int64 // when it was submitted, since the verifier's epoch; 0 while idle
 }
 
 // Verify runs a load once, and then reads its whole range back.
@@ -112,7 +114,7 @@ func NewVerifier(vm *VM, load Load) (*Verifier, error) {
 	sectors := load.Length / SectorSize
 	v := &Verifier{
 		vm: vm, load: load, rng: rand.New(rand.NewPCG(load.Seed, golden)),
-		flat: make([]byte, load.MaxSize), newest: make([]uint64, len(vm.queues)),
+		flat: make([]byte, load.MaxSize), newest: make([]uint64, len(vm.queues)), epoch: time.Now(),
 		model: model{
 			seed: load.Seed, first: load.Offset / SectorSize, latest: zeroes,
 			versions: make([]version, sectors), users: make([]int32, sectors),
@@ -178,6 +180,18 @@ func (v *Verifier) makeSlots() (err error) {
 
 // Completed counts the requests of all runs. Any goroutine may call it.
 func (v *Verifier) Completed() uint64 { return v.completed.Load() }
+
+// Oldest returns when the oldest open request was submitted, or the zero time if
+// none is open. Any goroutine may call it.
+func (v *Verifier) Oldest() (submitted time.Time) {
+	for i := range v.slots {
+		opened := time.Duration(v.slots[i].opened.Load())
+		if at := v.epoch.Add(opened); opened != 0 && (submitted.IsZero() || at.Before(submitted)) {
+			submitted = at
+		}
+	}
+	return submitted
+}
 
 // Check compares the model with a disk: the VM, or the backing store read by
 // other means. No Run may be under way.
@@ -326,6 +340,7 @@ func (v *Verifier) submit(s *slot) error {
 	}
 	v.issued++
 	s.serial = v.issued
+	s.opened.Store(max(int64(time.Since(v.epoch)), 1))
 	return s.queue.Submit(&s.Request)
 }
 
@@ -338,6 +353,7 @@ func (v *Verifier) reap() (total int, err error) {
 		}
 		for _, r := range done[:n] {
 			s := &v.slots[r.Tag]
+			s.opened.Store(0)
 			if err := v.inspect(s); err != nil {
 				return total, fmt.Errorf("%v in %d buffers: %w", r, len(r.Buffers), err)
 			}

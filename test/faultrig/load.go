@@ -71,7 +71,16 @@ func (l *Load) timePauses(ctx context.Context) {
 // to within 10 ms.
 func (l *Load) TakePause() time.Duration { return time.Duration(l.pause.Swap(0)) }
 
-// Check fails the test if the load has met a wrong byte or a failed request.
+// Age returns how long the oldest open request has been open.
+func (l *Load) Age() time.Duration {
+	if submitted := l.verifier.Oldest(); !submitted.IsZero() {
+		return time.Since(submitted)
+	}
+	return 0
+}
+
+// Check fails the test if the load has met a wrong byte or a failed request, or
+// its Watcher a wrong status.
 func (l *Load) Check() {
 	l.disk.t.Helper()
 	if err := l.failure.Load(); err != nil {
