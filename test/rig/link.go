@@ -103,6 +103,13 @@ func NewLink(t testing.TB) *Link {
 	return l
 }
 
+// For returns the link for use in a subtest. It still ends with the test that made it.
+func (l *Link) For(t testing.TB) *Link {
+	borrowed := *l
+	borrowed.t = t
+	return &borrowed
+}
+
 func exists(path string) bool {
 	_, err := os.Stat(path)
 	return err == nil

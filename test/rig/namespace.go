@@ -20,6 +20,7 @@ type NamespaceOptions struct {
 
 	NoReservations bool // As on Linux before 6.13.
 	Stallable      bool // Gives the store a StallingDisk.
+	Fillable       bool // Gives it one that can also run out of space.
 }
 
 // Namespace is a disk of a subsystem.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 )
@@ -123,6 +124,15 @@ func (s *Subsystem) AllowHost(nqn string, auth Auth) {
 	s.forgetHost(nqn)
 	s.hosts[nqn] = auth
 	s.createHost(nqn)
+}
+
+// SetHostKey changes the key of a host, which stays admitted throughout.
+func (s *Subsystem) SetHostKey(nqn, key string) {
+	s.t.Helper()
+	auth := s.hosts[nqn]
+	auth.Key = key
+	s.hosts[nqn] = auth
+	writeAttribute(s.t, filepath.Join(nvmetRoot, "hosts", nqn, "dhchap_key"), key)
 }
 
 func (s *Subsystem) createHost(nqn string) {
@@ -262,6 +272,17 @@ func (p *Port) Up() {
 	if err := os.Symlink(p.s.dir, p.link()); !os.IsExist(err) {
 		must(p.s.t, err)
 	}
+}
+
+// Connections counts the queues that hosts have connected to an IPv4 port, admin
+// queues included.
+func (p *Port) Connections() int {
+	p.s.t.Helper()
+	if p.Transport == RDMA {
+		return strings.Count(Run(p.s.t, "rdma", "resource", "show", "cm_id"), fmt.Sprintf("dst-addr %s:%d", p.Address, p.Service))
+	}
+	const established = "01"
+	return strings.Count(readAttribute(p.s.t, "/proc/net/tcp"), fmt.Sprintf(":%04X %s ", p.Service, established))
 }
 
 // URL returns the sidecar's --target for this port, with no namespace ID.

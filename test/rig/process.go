@@ -62,12 +62,15 @@ type Process struct {
 type logBuffer struct {
 	mu   sync.Mutex
 	text strings.Builder
+	gate logGate
 }
 
 func (b *logBuffer) Write(p []byte) (int, error) {
+	text := b.gate.pass(p)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.text.Write(p)
+	b.text.Write(text)
+	return len(p), nil
 }
 
 // Start starts a program, which is killed when the test ends.

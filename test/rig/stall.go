@@ -17,6 +17,7 @@ type StallingDisk struct {
 	t      testing.TB
 	name   string
 	device string
+	pool   *fullPool // Set by NamespaceOptions.Fillable.
 }
 
 // The switch's paths, in the order of its table.
@@ -24,9 +25,10 @@ const (
 	directPath = iota
 	stallPath
 	holdPath
+	fullPath
 )
 
-func newStallingDisk(t testing.TB, below string, size int64) *StallingDisk {
+func newStallingDisk(t testing.TB, below string, size int64, fillable bool) *StallingDisk {
 	t.Helper()
 	d := &StallingDisk{t: t, name: fmt.Sprintf("rig%d-%d", os.Getpid(), nextID())}
 	Run(t, "modprobe", "dm-switch")
@@ -34,8 +36,13 @@ func newStallingDisk(t testing.TB, below string, size int64) *StallingDisk {
 	for _, path := range []int{stallPath, holdPath} {
 		paths += " " + d.create(d.gate(path), fmt.Sprintf("0 %d linear %s 0", sectors, below)) + " 0"
 	}
+	count := fullPath
+	if fillable {
+		d.pool = newFullPool(d, below, sectors)
+		count, paths = count+1, paths+" "+d.pool.volume+" 0"
+	}
 	// The whole disk is one region of the switch.
-	d.device = d.create(d.name, fmt.Sprintf("0 %d switch 3 %[1]d 0 %s", sectors, paths))
+	d.device = d.create(d.name, fmt.Sprintf("0 %d switch %d %[1]d 0 %[3]s", sectors, count, paths))
 	return d
 }
 
@@ -56,6 +63,9 @@ func (d *StallingDisk) dmsetup(args ...string) string {
 func (d *StallingDisk) remove() {
 	d.t.Helper()
 	d.dmsetup("remove", "--retry", d.name, d.gate(stallPath), d.gate(holdPath))
+	if d.pool != nil {
+		d.pool.remove()
+	}
 }
 
 func (d *StallingDisk) route(path int) {
@@ -103,4 +113,17 @@ func (d *StallingDisk) Resume() {
 	d.t.Helper()
 	d.route(directPath)
 	d.dmsetup("resume", d.gate(stallPath))
+}
+
+// Overtake lets new I/O pass what Stall has caught, which waits until Resume.
+func (d *StallingDisk) Overtake() {
+	d.t.Helper()
+	d.route(directPath)
+}
+
+// Busy reports whether any read or write is open on the disk.
+func (d *StallingDisk) Busy() bool {
+	d.t.Helper()
+	open := strings.Fields(readAttribute(d.t, "/sys/block/"+strings.TrimPrefix(d.device, "/dev/")+"/inflight"))
+	return open[0] != "0" || open[1] != "0"
 }

@@ -26,6 +26,7 @@ type Store struct {
 func (s *Store) open(file string, o NamespaceOptions) {
 	s.t.Helper()
 	o.Size, o.BlockSize = cmp.Or(o.Size, 64<<20), cmp.Or(o.BlockSize, 512)
+	o.Stallable = o.Stallable || o.Fillable
 	if o.Null || o.Zoned {
 		s.openNullDevice(o)
 		return
@@ -38,7 +39,7 @@ func (s *Store) open(file string, o NamespaceOptions) {
 		s.device, s.undo = loop, append(s.undo, func() { Run(s.t, "losetup", "--detach", loop) })
 	}
 	if o.Stallable {
-		s.Stalling = newStallingDisk(s.t, s.device, o.Size)
+		s.Stalling = newStallingDisk(s.t, s.device, o.Size, o.Fillable)
 		s.device, s.undo = s.Stalling.device, append(s.undo, s.Stalling.remove)
 	}
 }
