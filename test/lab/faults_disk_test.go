@@ -56,6 +56,7 @@ func startFaultRun(t *testing.T, seed uint64, links []*rig.Link, transports []ri
 	// A load that is being abandoned waits for its requests.
 	t.Cleanup(r.mendAfterFailure)
 	r.watcher = r.load.Watch()
+	r.watcher.Expect("the start", recoveryCauses...)
 	return r
 }
 

@@ -69,13 +69,9 @@ func (r *faultRun) stall() {
 func (r *faultRun) hangDiskPastTimeout(*faultPath) {
 	before := r.Now()
 	r.stall()
-	r.untilTimeout(before)
+	r.Until("a command to time out", func(s control.Status) bool { return s.Timeouts > before.Timeouts })
 	r.linger()
 	r.namespace.Stalling.Resume()
-}
-
-func (r *faultRun) untilTimeout(before control.Status) {
-	r.Until("a command to time out", func(s control.Status) bool { return s.Timeouts > before.Timeouts })
 }
 
 func (r *faultRun) hangDiskLong(*faultPath) {
@@ -90,10 +86,11 @@ func (r *faultRun) hangDiskLong(*faultPath) {
 func (r *faultRun) holdWritesLong(*faultPath) {
 	disk := r.namespace.Stalling
 	for fenced := false; !fenced; {
+		before := r.Now()
 		r.stall()
 		disk.Overtake()
-		// The rest of the load flows again, and only what was caught times out.
-		r.untilTimeout(r.Now())
+		// What was caught times out, unless a late keep-alive ends its controller first.
+		r.Until("the controller to be replaced", func(s control.Status) bool { return s.Reconnects > before.Reconnects })
 		r.untilMended()
 		r.load.Advance(30)
 		// The disk may have caught nothing but reads.
