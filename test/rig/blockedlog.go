@@ -2,8 +2,10 @@ package rig
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -57,14 +59,23 @@ func (p *Process) fillLog() {
 	})
 }
 
-// WaitBlockedOnLog waits until a thread sleeps in a write to standard error.
+// WaitBlockedOnLog waits until a thread polls for room in standard error.
 func (p *Process) WaitBlockedOnLog() {
 	p.t.Helper()
+	memory, err := os.Open(fmt.Sprintf("/proc/%d/mem", p.PID()))
+	must(p.t, err)
+	defer memory.Close()
 	p.await("it to block on its log", func() bool {
 		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/syscall", p.PID()))
 		return slices.ContainsFunc(threads, func(path string) bool {
 			call, _ := os.ReadFile(path)
-			return bytes.HasPrefix(call, fmt.Appendf(nil, "%d 0x2 ", unix.SYS_WRITE))
+			var number, list int64
+			if _, err := fmt.Sscanf(string(call), "%d 0x%x", &number, &list); err != nil || number != unix.SYS_PPOLL {
+				return false
+			}
+			var first unix.PollFd
+			err := binary.Read(io.NewSectionReader(memory, list, int64(binary.Size(first))), binary.NativeEndian, &first)
+			return err == nil && first.Fd == int32(unix.Stderr) && first.Events == unix.POLLOUT
 		})
 	})
 }
