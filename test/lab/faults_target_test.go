@@ -36,6 +36,9 @@ func (r *faultRun) limitQueues(p *faultPath) {
 	r.grantQueues(r.queueLimit)
 	rig.Eventually(r.t, fmt.Sprint("the path to make do with ", r.queueLimit, " I/O queues"), func() bool {
 		n := p.Connections()
+		if r.queueLimit == 1 {
+			return n == 4 // a second controller has the control queue
+		}
 		return n >= 2 && n <= 1+r.queueLimit
 	})
 	r.load.Advance(30)
