@@ -126,6 +126,15 @@ func (s *Subsystem) AllowHost(nqn string, auth Auth) {
 	s.createHost(nqn)
 }
 
+// SetHostKey changes the key of a host, which stays admitted throughout.
+func (s *Subsystem) SetHostKey(nqn, key string) {
+	s.t.Helper()
+	auth := s.hosts[nqn]
+	auth.Key = key
+	s.hosts[nqn] = auth
+	writeAttribute(s.t, filepath.Join(nvmetRoot, "hosts", nqn, "dhchap_key"), key)
+}
+
 func (s *Subsystem) createHost(nqn string) {
 	s.t.Helper()
 	auth, dir := s.hosts[nqn], filepath.Join(nvmetRoot, "hosts", nqn)
@@ -275,6 +284,17 @@ func (p *Port) Refer(to *Port) (undo func()) {
 	makeNode(p.s.t, dir, address)
 	writeAttribute(p.s.t, dir+"/enable", 1)
 	return func() { removeNodes(p.s.t, dir) }
+}
+
+// Connections counts the queues that hosts have connected to an IPv4 port, admin
+// queues included.
+func (p *Port) Connections() int {
+	p.s.t.Helper()
+	if p.Transport == RDMA {
+		return strings.Count(Run(p.s.t, "rdma", "resource", "show", "cm_id"), fmt.Sprintf("dst-addr %s:%d", p.Address, p.Service))
+	}
+	const established = "01"
+	return strings.Count(readAttribute(p.s.t, "/proc/net/tcp"), fmt.Sprintf(":%04X %s ", p.Service, established))
 }
 
 // URL returns the sidecar's --target for this port, with no namespace ID.
