@@ -55,7 +55,7 @@ func (f *discoverFlags) run(ctx context.Context, args []string) error {
 	if len(addresses) == 0 {
 		return usagef("name the target to ask, as in: %s discover nvme+rdma://192.0.2.1", program)
 	}
-	opts, err := f.host.options(zap.NewNop())
+	opts, err := f.host.options(commandLogger())
 	if err != nil {
 		return err
 	}

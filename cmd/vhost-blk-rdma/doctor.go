@@ -70,7 +70,7 @@ func (f *doctorFlags) run(ctx context.Context, args []string) error {
 		return err
 	}
 	log := zap.NewNop()
-	identity, err := f.host.options(log)
+	identity, err := f.host.options(commandLogger())
 	if err != nil {
 		return err
 	}

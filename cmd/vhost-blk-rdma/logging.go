@@ -38,6 +38,13 @@ func (f *logFlags) logger() (*zap.Logger, *logging.Buffer) {
 	return logging.New(buffer, style, f.level), buffer
 }
 
+// commandLogger is for a command that asks a target and ends. It shows each warning once,
+// however many connections the command makes.
+func commandLogger() *zap.Logger {
+	once := zap.WrapCore(func(c zapcore.Core) zapcore.Core { return zapcore.NewSamplerWithOptions(c, time.Hour, 1, 0) })
+	return logging.New(os.Stderr, logging.StyleFor(os.Stderr), zap.WarnLevel).WithOptions(once)
+}
+
 type levelFlag struct{ zap.AtomicLevel }
 
 func (l levelFlag) Set(text string) error {

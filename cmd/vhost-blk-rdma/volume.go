@@ -50,7 +50,7 @@ func (f *volumeCommandFlags) run(ctx context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
-	opts, err := f.host.options(zap.NewNop())
+	opts, err := f.host.options(commandLogger())
 	if err != nil {
 		return err
 	}

@@ -106,6 +106,19 @@ func start(t testing.TB, name string, cmd *exec.Cmd) *Process {
 	return p
 }
 
+// leave gives a sidecar a moment to give up its volume before it is killed, or the next
+// subtest would have to take that over.
+func (p *Process) leave() {
+	if p.t.Failed() || !p.Running() {
+		return
+	}
+	p.Signal(syscall.SIGTERM)
+	select {
+	case <-p.done:
+	case <-time.After(2 * time.Second):
+	}
+}
+
 func lastLines(text string, n int) string {
 	lines := strings.Split(strings.TrimSpace(strings.ReplaceAll(text, "\r", "")), "\n")
 	return strings.Join(lines[max(len(lines)-n, 0):], "\n")
