@@ -54,7 +54,7 @@ func StartSPDK(t testing.TB, o SPDKOptions) *SPDK {
 	RequireLab(t)
 	build := os.Getenv("VBR_SPDK_DIR")
 	if build == "" {
-		t.Skip("set VBR_SPDK_DIR to a build of SPDK, and pass it to scripts/lab with --share")
+		t.Skip("set VBR_SPDK_DIR to a build of SPDK")
 	}
 	oneSPDK.Lock()
 	t.Cleanup(oneSPDK.Unlock)
