@@ -33,7 +33,7 @@ func TestMain(m *testing.M) {
 		os.Exit(2)
 	}
 	given := func(name string) string { return flag.Lookup(name).Value.String() }
-	if given("test.fuzz")+given("test.bench")+given("test.list") != "" {
+	if given("test.fuzz")+given("test.bench")+given("test.list") != "" || given("test.run") == "TestSimulation$" {
 		profiles = profiles[:1]
 	}
 	skip, code := strings.TrimPrefix(given("test.skip")+"|"+firstPassOnly, "|"), 0

@@ -44,11 +44,14 @@ func TestDiscoveredURLsWork(t *testing.T) {
 	subsystem := rig.NewSubsystem(t)
 	subsystem.AddNamespace(rig.NamespaceOptions{}).Write(0, faultrig.Filled('d'))
 	for _, port := range []*rig.Port{subsystem.AddPort(rig.TCP, rig.IPv6), subsystem.AddPort(rig.RDMA, rig.IPv4)} {
-		listed := rig.Run(t, rig.Binary(t), "discover", strings.TrimSuffix(port.URL(), "/"+subsystem.NQN))
-		if fields := strings.Fields(listed); len(fields) == 0 || fields[0] != port.URL() {
-			t.Fatalf("discover lists %q, want %s", listed, port.URL())
-		}
-		faultrig.Start(t, "--target", port.URL()).Expect(0, 'd')
+		// Each VM ends with its subtest, or the next would wait for the volume.
+		t.Run(string(port.Transport), func(t *testing.T) {
+			listed := rig.Run(t, rig.Binary(t), "discover", strings.TrimSuffix(port.URL(), "/"+subsystem.NQN))
+			if fields := strings.Fields(listed); len(fields) == 0 || fields[0] != port.URL() {
+				t.Fatalf("discover lists %q, want %s", listed, port.URL())
+			}
+			faultrig.Start(t, "--target", port.URL()).Expect(0, 'd')
+		})
 	}
 }
 

@@ -30,9 +30,10 @@ func TestLabLinkCarriesPackets(t *testing.T) {
 			t.Errorf("%s crossed a link that is down", transport)
 		}
 		link.Up()
-		Eventually(t, "the link to carry "+string(transport), func() bool { return discover("20") })
+		// A soft-RoCE device that was used while its interface was down may never connect again.
 		link.DeleteRDMA()
 		link.AddRDMA()
+		Eventually(t, "the link to carry "+string(transport), func() bool { return discover("20") })
 		s.Destroy()
 		s.Rebuild()
 		before := sent()

@@ -61,7 +61,7 @@ func (s *Sidecar) Launch() {
 	cmd := exec.Command(argv[0], argv[1:]...)
 	cmd.Env = append(append(os.Environ(), env...), s.Env...)
 	s.Process = start(s.t, "the sidecar", cmd)
-	s.t.Cleanup(s.Process.leave)
+	s.t.Cleanup(s.leave)
 }
 
 // Start starts the process and waits until its socket and its control socket
