@@ -30,8 +30,7 @@ bench: build
 	scripts/bench $(BENCHFLAGS)
 
 soak: build
-	VBR_SOAK=1 go test -timeout 2h ./...
-	VBR_SOAK=1 scripts/e2e
+	scripts/soak
 
 fuzz:
 	scripts/fuzz $(FUZZTIME)

@@ -73,3 +73,8 @@ need_compiler() {
 	command -v go >/dev/null || die "Go is not on PATH; install the version that go.mod names"
 	need_packages gcc libc6-dev libibverbs-dev librdmacm-dev
 }
+
+need_e2e() {
+	need_compiler
+	need_packages apparmor cpio git libvirt-{clients,daemon,daemon-driver-qemu} libxml2-utils mtools qemu-{system-x86,utils} syslinux systemd
+}
