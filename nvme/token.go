@@ -24,7 +24,13 @@ const (
 // vmID is 0 for a VM that keeps no token.
 type vmID uint32
 
-func newVMID() vmID { return vmID(rand.N(1<<30-1) + 1) }
+const lastVMID = 1<<30 - 1
+
+func newVMID() vmID { return rand.N[vmID](lastVMID) + 1 }
+
+// heir is for a VM that has no token, and is taken for the one with this ID. It is not
+// random, so that a process which dies before it stores the record leaves no stranger.
+func (id vmID) heir() vmID { return id%lastVMID + 1 }
 
 func (t token) vm() vmID           { return vmID(t >> 34) }
 func (t token) state() token       { return t & (3 << 32) }
@@ -52,7 +58,11 @@ func (h *Host) giveToken() {
 func (c claim) passTo(client block.Client) claim {
 	t, run := token(client.Token), processID(client.Run)
 	// A VM with a run and no token comes from a build that gives none.
-	same := t.vm() == c.VM || t == 0 && run == 0
+	unmarked, unused := t == 0 && run == 0, newVMID()
+	if client.Resumed && unmarked && c.VM != 0 {
+		unused = c.VM.heir()
+	}
+	same := unmarked || t.vm() == c.VM || c.VM != 0 && t.vm() == c.VM.heir()
 	used := t.state() == tokenOwned || t == 0
 	switch {
 	case !client.Resumed:
@@ -73,7 +83,7 @@ func (c claim) passTo(client block.Client) claim {
 		c = c.restart(claimResumed)
 	}
 	if c.VM = 0; client.SetToken != nil {
-		c.VM = cmp.Or(t.vm(), newVMID())
+		c.VM = cmp.Or(t.vm(), unused)
 	}
 	for _, p := range []processID{t.process(), run} {
 		if p != 0 {

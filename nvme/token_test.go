@@ -91,6 +91,22 @@ func TestAnUpgradeAfterARollbackDoesNotStall(t *testing.T) {
 	})
 }
 
+// The process dies after it has given the token, and before the record names it.
+func TestAVMThatHadNoTokenSurvivesACrashBeforeTheRecordIsStored(t *testing.T) {
+	keep := func(uint64) {}
+	stored := claim{State: claimOwned, VM: 9, Key: 5}
+	unstored := stored.passTo(block.Client{Resumed: true, SetToken: keep})
+	carrying := func(id vmID) block.Client {
+		return block.Client{Resumed: true, Run: 77, Token: uint64(token(id)<<34 | tokenOwned | 77), SetToken: keep}
+	}
+	if got := stored.passTo(carrying(unstored.VM)); got.State != claimOwned || got.Key != stored.Key || got.VM != unstored.VM {
+		t.Errorf("its claim is %+v, want %+v", got, unstored)
+	}
+	if got := unstored.passTo(carrying(stored.VM)); got.State != claimLost {
+		t.Errorf("the VM that it was taken for comes back to %+v", got)
+	}
+}
+
 // A running VM carries its token across upgrades.
 func TestTokenLayout(t *testing.T) {
 	keep := func(uint64) {}
