@@ -5,6 +5,7 @@ package host
 import (
 	"encoding/json"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strconv"
@@ -84,7 +85,13 @@ func TestPackage(t *testing.T) {
 
 	t.Setenv("VBR_PACKAGE", files[0])
 	t.Setenv("VBR_CRASHING_BINARY", buildCrashing(t, dist))
-	t.Log(rig.Run(t, rig.Checkout()+"/scripts/lab", "--systemd", "--share", dist, "test", rig.Checkout()+"/test/service", "-run", "TestService", "-v", "-timeout", "30m"))
+	// This takes longer than rig.Run waits; the lab has a limit of its own.
+	lab := exec.CommandContext(t.Context(), rig.Checkout()+"/scripts/lab", "--systemd", "--timeout", "3600", "--share", dist,
+		"test", rig.Checkout()+"/test/service", "-run", "TestService", "-v", "-timeout", "55m")
+	lab.Stdout, lab.Stderr = t.Output(), t.Output()
+	if err := lab.Run(); err != nil {
+		t.Fatal(err)
+	}
 }
 
 func TestUnitExposure(t *testing.T) {
