@@ -80,6 +80,9 @@ func (l *life) session(dev layer.Device, v *vm) {
 	l.process.vm = v
 	lastRun, resumed := v.areaRun, v.resumed
 	v.areaRun, v.resumed = dev.Run(), true
+	// With no token, a VM that never got to write looks like one that an earlier build
+	// has served. A key that the last writer left must then count as a rival's.
+	v.rivalled = v.rivalled || resumed && v.token == 0 && l.model.writer != v
 	l.process.preempt()
 	dev.Attach(block.Client{
 		Resumed: resumed, Migrated: v.migrated, Run: lastRun,
