@@ -291,7 +291,9 @@ func (p *Port) Refer(to *Port) (undo func()) {
 func (p *Port) Connections() int {
 	p.s.t.Helper()
 	if p.Transport == RDMA {
-		return strings.Count(Run(p.s.t, "rdma", "resource", "show", "cm_id"), fmt.Sprintf("dst-addr %s:%d", p.Address, p.Service))
+		// A sidecar also keeps an identifier that it never connects, to hold its device open.
+		connected := Run(p.s.t, "rdma", "resource", "show", "cm_id", "state", "CONNECT")
+		return strings.Count(connected, fmt.Sprintf("dst-addr %s:%d", p.Address, p.Service))
 	}
 	const established = "01"
 	return strings.Count(readAttribute(p.s.t, "/proc/net/tcp"), fmt.Sprintf(":%04X %s ", p.Service, established))
