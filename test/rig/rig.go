@@ -111,9 +111,17 @@ func HugePages(t testing.TB, size int64) {
 	}
 	pages := int((size + 2<<20 - 1) >> 21)
 	t.Cleanup(func() { grow(-pages) })
-	if want, got := grow(pages), readAttribute(t, pool); got != want {
-		t.Fatalf("the lab has room for %s huge pages, not %s; raise its --memory", got, want)
-	}
+	want := grow(pages)
+	// Other tests' memory may be in the way for a moment.
+	Eventually(t, "room for "+want+" huge pages (raise the lab's --memory)", func() bool {
+		if readAttribute(t, pool) == want {
+			return true
+		}
+		writeAttribute(t, "/proc/sys/vm/drop_caches", 3)
+		writeAttribute(t, "/proc/sys/vm/compact_memory", 1)
+		writeAttribute(t, pool, want)
+		return false
+	})
 }
 
 func readAttribute(t testing.TB, path string) string {
