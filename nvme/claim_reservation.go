@@ -179,8 +179,9 @@ func (s *reservationStep) noteDrains() {
 func (s *reservationStep) checkClaim() error {
 	holder, uptime := s.holder(), s.host.sys.Uptime()
 	blind, rivalRuns := uptime-s.lastSeen, slices.ContainsFunc(s.rivals, mayBeRunning) || s.stranger != nil
-	switch reset := s.Generation == 0 && len(s.Registrants) == 0; {
-	case !reset:
+	switch {
+	case !s.unused():
+		// A waiting key does not end the delay: the owner comes back with one.
 		s.notBefore = 0
 	case s.sawOwner:
 		// The target has rebooted under the VM that we are waiting for.

@@ -214,6 +214,33 @@ func TestATargetsRebootIsAPauseForTheOwner(t *testing.T) {
 	}
 }
 
+// registerAndFreeze leaves a sidecar's first key, which says "waiting", on show for a time.
+func (b *bed) registerAndFreeze(n *node, d time.Duration) {
+	b.t.Helper()
+	register := b.intercept(n.links[0], spec.IOReservationRegister)
+	n.process.frozenUntil = b.now + d
+	register()
+}
+
+func TestAnOwnerThatIsSlowToTakeTheVolumeAgainStillComesFirst(t *testing.T) {
+	for _, down := range []time.Duration{0, time.Minute} {
+		for _, rivalBackFirst := range []bool{true, false} {
+			b := reservable(t)
+			owner, rival := b.boot("a"), b.boot("b")
+			waiting := rival.send(filled(0, 'b'))
+			b.pass(5 * time.Second)
+			owner.links[0].refusing, rival.links[0].refusing = true, true
+			b.rebootTarget()
+			b.pass(down)
+			owner.links[0].refusing, rival.links[0].refusing = false, !rivalBackFirst
+			b.registerAndFreeze(owner, 3*time.Second)
+			rival.links[0].refusing = false
+			owner.completes(owner.send(filled(0, 'a')), 10*time.Second)
+			rival.waits(waiting, 2*time.Minute)
+		}
+	}
+}
+
 func TestAfterARebootTheSuccessorComesBeforeASidecarThatWasFrozen(t *testing.T) {
 	b := reservable(t)
 	old := b.boot("a")
@@ -225,7 +252,8 @@ func TestAfterARebootTheSuccessorComesBeforeASidecarThatWasFrozen(t *testing.T) 
 	b.rebootTarget()
 	b.pass(5 * time.Second)
 	successor.links[0].refusing = false
-	successor.completes(successor.send(filled(0, 'b')), 3*time.Second)
+	b.registerAndFreeze(successor, 3*time.Second)
+	successor.completes(successor.send(filled(0, 'b')), 6*time.Second)
 	old.waits(stale, time.Minute)
 }
 
