@@ -62,12 +62,25 @@ func (r *faultRun) rotateKeyLong(*faultPath) {
 	})
 }
 
+// beRefused tries twice. If the path has just dropped by itself, its connect began
+// while the keys still agreed, and may succeed.
 func (r *faultRun) beRefused(p *faultPath) {
-	p.Down()
-	p.Up()
-	r.Until("the key to be refused", func(s control.Status) bool {
+	refused := func(s control.Status) bool {
 		return strings.Contains(s.Paths[p.index].Error, "refused the host's secret")
-	})
+	}
+	for range 2 {
+		before := r.Now().Paths[p.index]
+		p.Down()
+		p.Up()
+		after := r.Until("the path to connect or be refused", func(s control.Status) bool {
+			now := s.Paths[p.index]
+			return refused(s) || now.State == control.StateLive && (before.State != control.StateLive || now.Reconnects > before.Reconnects)
+		})
+		if refused(after) {
+			return
+		}
+	}
+	r.t.Fatal("the path connected with a key that the target does not have")
 }
 
 // blockLog has the sidecar lose a path, regain it and serve, while it cannot log that.
