@@ -44,7 +44,11 @@ func (r *faultRun) changeKey(between func()) {
 
 // rotateKey is done in good time: the old key would fail the reconnect after it.
 func (r *faultRun) rotateKey(p *faultPath) {
-	r.changeKey(func() { r.load.Advance(10) })
+	r.changeKey(func() {
+		// A path that drops by itself now stays down until the second change.
+		before := r.Now()
+		r.Until("commands to flow", func(s control.Status) bool { return s.Commands >= before.Commands+10 || s.State != control.StateLive })
+	})
 	r.reconnect(p)
 }
 
