@@ -194,15 +194,21 @@ func TestSIGTERMLeavesTheVolumeWritableForAnEarlierBuild(t *testing.T) {
 	}
 }
 
+// rebootDuringContest leaves both sidecars cut off, and the rival with a write waiting.
+func (b *bed) rebootDuringContest(down time.Duration) (owner, rival *node, waiting *block.Request) {
+	owner, rival = b.boot("a"), b.boot("b")
+	waiting = rival.send(filled(0, 'b'))
+	b.pass(5 * time.Second)
+	owner.links[0].refusing, rival.links[0].refusing = true, true
+	b.rebootTarget()
+	b.pass(down)
+	return owner, rival, waiting
+}
+
 func TestATargetsRebootIsAPauseForTheOwner(t *testing.T) {
 	for _, down := range []time.Duration{0, time.Minute} {
 		b := reservable(t)
-		owner, rival := b.boot("a"), b.boot("b")
-		waiting := rival.send(filled(0, 'b'))
-		b.pass(5 * time.Second)
-		owner.links[0].refusing, rival.links[0].refusing = true, true
-		b.rebootTarget()
-		b.pass(down)
+		owner, rival, waiting := b.rebootDuringContest(down)
 		rival.links[0].refusing = false
 		b.pass(3 * time.Second) // the rival is back first
 		owner.links[0].refusing = false
@@ -226,12 +232,7 @@ func TestAnOwnerThatIsSlowToTakeTheVolumeAgainStillComesFirst(t *testing.T) {
 	for _, down := range []time.Duration{0, time.Minute} {
 		for _, rivalBackFirst := range []bool{true, false} {
 			b := reservable(t)
-			owner, rival := b.boot("a"), b.boot("b")
-			waiting := rival.send(filled(0, 'b'))
-			b.pass(5 * time.Second)
-			owner.links[0].refusing, rival.links[0].refusing = true, true
-			b.rebootTarget()
-			b.pass(down)
+			owner, rival, waiting := b.rebootDuringContest(down)
 			owner.links[0].refusing, rival.links[0].refusing = false, !rivalBackFirst
 			b.registerAndFreeze(owner, 3*time.Second)
 			rival.links[0].refusing = false
