@@ -28,9 +28,16 @@ const lastVMID = 1<<30 - 1
 
 func newVMID() vmID { return rand.N[vmID](lastVMID) + 1 }
 
-// heir is for a VM that has no token, and is taken for the one with this ID. It is not
-// random, so that a process which dies before it stores the record leaves no stranger.
-func (id vmID) heir() vmID { return id%lastVMID + 1 }
+// heir is the ID for a VM that has no token, and is taken for the one in the record. It
+// is not random, so that a process which dies before it stores the record leaves no
+// stranger. It differs once any other process has stored the record.
+func (c claim) heir() vmID {
+	step := vmID(1)
+	if n := len(c.Processes); n > 0 {
+		step += vmID(c.Processes[n-1]) % (lastVMID - 1)
+	}
+	return (c.VM-1+step)%lastVMID + 1
+}
 
 func (t token) vm() vmID           { return vmID(t >> 34) }
 func (t token) state() token       { return t & (3 << 32) }
@@ -60,9 +67,9 @@ func (c claim) passTo(client block.Client) claim {
 	// A VM with a run and no token comes from a build that gives none.
 	unmarked, unused := t == 0 && run == 0, newVMID()
 	if client.Resumed && unmarked && c.VM != 0 {
-		unused = c.VM.heir()
+		unused = c.heir()
 	}
-	same := unmarked || t.vm() == c.VM || c.VM != 0 && t.vm() == c.VM.heir()
+	same := unmarked || t.vm() == c.VM || c.VM != 0 && t.vm() == c.heir() && !c.includes(t.process())
 	used := t.state() == tokenOwned || t == 0
 	switch {
 	case !client.Resumed:

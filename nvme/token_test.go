@@ -107,6 +107,22 @@ func TestAVMThatHadNoTokenSurvivesACrashBeforeTheRecordIsStored(t *testing.T) {
 	}
 }
 
+// Two QEMUs reconnect to one socket. The first connection of one broke before it had a token.
+func TestAVMThatWasTakenForAnotherDoesNotResumeAfterThatOneHasWritten(t *testing.T) {
+	eachProtection(t, func(t *testing.T, b *bed, rival string) {
+		owner, n := b.boot(rival), b.boot("a")
+		waiter := block.Client{Resumed: true, Run: n.host.Run(), Token: n.token}
+		n.crash()
+		owner.leave()
+		n.start(block.Client{Resumed: true}).completes(n.send(filled(0, 'h')), 2*time.Minute)
+		heir := block.Client{Resumed: true, Run: n.host.Run(), Token: n.token}
+		n.crash()
+		n.start(waiter).completes(n.send(filled(0, 'w')), 2*time.Minute)
+		n.crash()
+		n.start(heir).waits(n.send(filled(0, 'H')), 2*time.Minute)
+	})
+}
+
 // A running VM carries its token across upgrades.
 func TestTokenLayout(t *testing.T) {
 	keep := func(uint64) {}
