@@ -32,7 +32,7 @@ type reservationState struct {
 	removedWaiters int // by this process
 
 	evicted   registrantID  // by a Preempt and Abort that succeeded
-	sawOwner  bool          // the last report had a VM that runs, other than ours
+	sawOwner  bool          // another VM was running when we last could tell
 	lastSeen  time.Duration // uptime of the last report
 	notBefore instant       // of a claim on a target that has forgotten its reservations
 }
@@ -128,6 +128,7 @@ func (k *claimLoop) reserve() (time.Duration, error) {
 		return 0, err
 	}
 	s.noteDrains()
+	s.holdBack()
 	if err := s.checkClaim(); err != nil {
 		return 0, err
 	}
@@ -173,62 +174,6 @@ func (s *reservationStep) noteDrains() {
 		preemptable := s.stranger == nil && slices.ContainsFunc(keysOf(s.former), func(k key) bool { return k.id() == id })
 		return !preemptable && id != s.controller.id
 	})
-}
-
-// checkClaim finds out whether anybody else may have written since the VM did.
-func (s *reservationStep) checkClaim() error {
-	holder, uptime := s.holder(), s.host.sys.Uptime()
-	blind, rivalRuns := uptime-s.lastSeen, slices.ContainsFunc(s.rivals, mayBeRunning) || s.stranger != nil
-	switch {
-	case !s.unused():
-		// A waiting key does not end the delay: the owner comes back with one.
-		s.notBefore = 0
-	case s.sawOwner:
-		// The target has rebooted under the VM that we are waiting for.
-		s.notBefore = s.now + 2*challengeTime
-	case s.claim.Key != 0 && (blind > challengeTime || s.lastSeen == 0):
-		// We may have been taken over meanwhile. If so, our successor comes first.
-		s.notBefore = s.now + challengeTime
-	}
-	s.lastSeen, s.sawOwner = uptime, rivalRuns
-
-	var grant key
-	if holder != nil && key(holder.Key).grants(s.host.HostNQN) {
-		grant = key(holder.Key)
-	}
-	taker := "another writer, which has left again"
-	if holder != nil {
-		taker = describeRegistrant(*holder)
-	} else if i := slices.IndexFunc(s.rivals, func(r spec.Registrant) bool { return key(r.Key).role() != roleWaiting }); i >= 0 {
-		taker = describeRegistrant(s.rivals[i])
-	}
-	switch c := s.claim; {
-	case c.State == claimLost && s.running && grant != 0 && grant != c.Grant:
-		return cmp.Or(s.acceptGrant(), errOutdated)
-	case c.State != claimOwned && c.State != claimResumed:
-	case s.stranger != nil && s.Type != 0, c.Key != 0 && !s.claimStands() && (c.Persistent || !s.unused()),
-		c.Key == 0 && slices.ContainsFunc(s.rivals, func(r spec.Registrant) bool {
-			return r.Holder || c.State == claimOwned && key(r.Key).role() != roleWaiting
-		}):
-		if !s.held {
-			grant = 0
-		}
-		return cmp.Or(s.lose(taker, grant), errOutdated)
-	case c.Key != 0 && c.Key != s.controller.id && (s.unused() || s.key.id() == s.controller.id && s.key.role() != roleWaiting):
-		// The new key has been seen beside the old one, so it can take its place.
-		c.Key = s.controller.id
-		return s.store(c)
-	}
-	return nil
-}
-
-// claimStands tells whether the key that the VM wrote under is still there. A key is
-// always registered as waiting, so a Register that ran late cannot pass for it.
-func (s *reservationStep) claimStands() bool {
-	if s.shared && s.key.role() != roleWaiting {
-		return true // a predecessor's key is replaced, not removed
-	}
-	return slices.ContainsFunc(keysOf(s.Registrants), func(k key) bool { return k.id() == s.claim.Key && k.role() != roleWaiting })
 }
 
 // role is what our key should say.

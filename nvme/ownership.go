@@ -59,6 +59,9 @@ type claim struct {
 	// removes that first, so while it is there, nobody else has written.
 	Key        registrantID `json:"registrant,string,omitempty"`
 	Persistent bool         `json:"persistent,omitempty"` // the target keeps it through a reboot
+	// Reset is set while Key stands in for one that the target has forgotten. It proves
+	// nothing yet: it may leave waiting only after another VM has come and gone.
+	Reset bool `json:"reset,omitempty"`
 	// Taker is who took the volume. If that was a "volume take" that stopped the VM's
 	// writes, Grant is its key, so that it does not also let them go on.
 	Taker string `json:"taker,omitempty"`

@@ -127,11 +127,16 @@ func (r registrants) has(id registrantID) bool {
 	return slices.ContainsFunc(r.Registrants, func(each spec.Registrant) bool { return key(each.Key).id() == id })
 }
 
-// unused tells that the target has reset its reservations, and that nobody has had
-// the volume since: each change so far added a key that is still waiting.
-func (r registrants) unused() bool {
-	return r.Type == 0 && int(r.Generation) == len(r.Registrants) &&
-		!slices.ContainsFunc(r.Registrants, func(each spec.Registrant) bool { return key(each.Key).ours() && key(each.Key).role() != roleWaiting })
+// reset tells that the target has reset its reservations, and has lost no key since:
+// each change so far added a key, or took one out of waiting.
+func (r registrants) reset() bool {
+	changes := len(r.Registrants)
+	for _, k := range keysOf(r.Registrants) {
+		if k.ours() && k.role() != roleWaiting {
+			changes++
+		}
+	}
+	return r.Type == 0 && int(r.Generation) == changes
 }
 
 func keysOf(all []spec.Registrant) (keys []key) {
