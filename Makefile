@@ -12,7 +12,9 @@ build:
 
 unit:
 	@scripts/need compiler
-	go test -race ./...
+	go test -race $$(go list ./... | grep -v '/nvme$$')
+	go test -race ./nvme -profile spdk
+	go test ./nvme
 	go test ./nvme -run 'TestSimulation$$' -seeds 3000
 
 lint:
