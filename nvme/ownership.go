@@ -145,7 +145,7 @@ func (h *Host) attach(c block.Client) {
 		}
 		return
 	}
-	o.claim = o.claim.passTo(c)
+	o.claim = o.claim.passTo(c, processID(h.run))
 	o.claim.addProcess(processID(h.run))
 	h.giveToken()
 }

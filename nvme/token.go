@@ -1,7 +1,6 @@
 package nvme
 
 import (
-	"cmp"
 	"math/rand/v2"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
@@ -26,51 +25,49 @@ type vmID uint32
 
 const lastVMID = 1<<30 - 1
 
-func newVMID() vmID { return rand.N[vmID](lastVMID) + 1 }
-
-// heir is the ID for a VM that has no token, and is taken for the one in the record. It
-// is not random, so that a process which dies before it stores the record leaves no
-// stranger. It differs once any other process has stored the record.
-func (c claim) heir() vmID {
-	step := vmID(1)
-	if n := len(c.Processes); n > 0 {
-		step += vmID(c.Processes[n-1]) % (lastVMID - 1)
+// nextVM is the ID that a process gives to a VM other than the record's. It follows from
+// the record, so that the VM is no stranger if that process dies before it stores the
+// record. It differs once any process has stored it.
+func (c claim) nextVM(giver processID) vmID {
+	if c.VM == 0 {
+		return rand.N[vmID](lastVMID) + 1
 	}
-	return (c.VM-1+step)%lastVMID + 1
+	if n := len(c.Processes); n > 0 {
+		giver += c.Processes[n-1]
+	}
+	return (c.VM+vmID(giver)%(lastVMID-1))%lastVMID + 1
 }
 
 func (t token) vm() vmID           { return vmID(t >> 34) }
 func (t token) state() token       { return t & (3 << 32) }
 func (t token) process() processID { return processID(t) }
 
-// giveToken tells the VM what its claim is now. It needs h.mu.
-func (h *Host) giveToken() {
-	o := &h.own
-	if o.client.SetToken == nil || o.claim.State == "" {
-		return
-	}
-	t := token(o.claim.VM)<<34 | token(processID(h.run))
-	switch c := o.claim; {
+func (c claim) tokenState() token {
+	switch {
 	case c.State == claimOwned:
-		t |= tokenOwned
+		return tokenOwned
 	case c.State == claimLost:
-		t |= tokenLost
+		return tokenLost
 	case c.State == claimWaiting && !c.Migrated:
-		t |= tokenFresh
+		return tokenFresh
 	}
-	o.client.SetToken(uint64(t))
+	return 0
 }
 
-// passTo returns the claim of a VM that attaches, given the last one in the record.
-func (c claim) passTo(client block.Client) claim {
-	t, run := token(client.Token), processID(client.Run)
-	// A VM with a run and no token comes from a build that gives none.
-	unmarked, unused := t == 0 && run == 0, newVMID()
-	if client.Resumed && unmarked && c.VM != 0 {
-		unused = c.heir()
+// giveToken tells the VM what its claim is now. It needs h.mu.
+func (h *Host) giveToken() {
+	if o := &h.own; o.client.SetToken != nil && o.claim.State != "" {
+		o.client.SetToken(uint64(token(o.claim.VM)<<34 | o.claim.tokenState() | token(processID(h.run))))
 	}
-	same := unmarked || t.vm() == c.VM || c.VM != 0 && t.vm() == c.heir() && !c.includes(t.process())
-	used := t.state() == tokenOwned || t == 0
+}
+
+// passTo returns the claim of a VM that attaches to a process, given the last one in the record.
+func (c claim) passTo(client block.Client, self processID) claim {
+	t, run, next := token(client.Token), processID(client.Run), c.nextVM(self)
+	// A VM with a run and no token comes from a build that gives none.
+	unmarked := t == 0 && run == 0
+	unstored := c.VM != 0 && t.vm() == c.nextVM(t.process())
+	same := unmarked || t.vm() == c.VM || unstored && t.state() == c.tokenState()
 	switch {
 	case !client.Resumed:
 		t, c = 0, c.restart(claimWaiting)
@@ -79,7 +76,7 @@ func (c claim) passTo(client block.Client) claim {
 	case t.state() == tokenLost:
 		c = c.restart(claimLost)
 		c.Taker = "another writer"
-	case !same && c.VM != 0 && used:
+	case !same && !unstored && c.VM != 0 && t.state() != tokenFresh:
 		c = c.restart(claimLost)
 		c.Taker = "another VM on the same socket"
 	case t.state() == tokenOwned && t.process() == run:
@@ -89,8 +86,11 @@ func (c claim) passTo(client block.Client) claim {
 	default:
 		c = c.restart(claimResumed)
 	}
-	if c.VM = 0; client.SetToken != nil {
-		c.VM = cmp.Or(t.vm(), unused)
+	switch {
+	case client.SetToken == nil:
+		c.VM = 0
+	case c.VM == 0 || t.vm() != c.VM:
+		c.VM = next
 	}
 	for _, p := range []processID{t.process(), run} {
 		if p != 0 {

@@ -95,14 +95,14 @@ func TestAnUpgradeAfterARollbackDoesNotStall(t *testing.T) {
 func TestAVMThatHadNoTokenSurvivesACrashBeforeTheRecordIsStored(t *testing.T) {
 	keep := func(uint64) {}
 	stored := claim{State: claimOwned, VM: 9, Key: 5}
-	unstored := stored.passTo(block.Client{Resumed: true, SetToken: keep})
+	unstored := stored.passTo(block.Client{Resumed: true, SetToken: keep}, 77)
 	carrying := func(id vmID) block.Client {
 		return block.Client{Resumed: true, Run: 77, Token: uint64(token(id)<<34 | tokenOwned | 77), SetToken: keep}
 	}
-	if got := stored.passTo(carrying(unstored.VM)); got.State != claimOwned || got.Key != stored.Key || got.VM != unstored.VM {
+	if got := stored.passTo(carrying(unstored.VM), 78); got.State != claimOwned || got.Key != stored.Key {
 		t.Errorf("its claim is %+v, want %+v", got, unstored)
 	}
-	if got := unstored.passTo(carrying(stored.VM)); got.State != claimLost {
+	if got := unstored.passTo(carrying(stored.VM), 78); got.State != claimLost {
 		t.Errorf("the VM that it was taken for comes back to %+v", got)
 	}
 }
@@ -129,7 +129,7 @@ func TestTokenLayout(t *testing.T) {
 	for stored, want := range map[uint64]claimState{
 		0x24_0000004d: claimResumed, 0x25_0000004d: claimOwned, 0x26_0000004d: claimLost, 0x27_0000004d: claimWaiting,
 	} {
-		if got := (claim{}).passTo(block.Client{Resumed: true, Run: 77, Token: stored, SetToken: keep}); got.State != want || got.VM != 9 {
+		if got := (claim{VM: 9}).passTo(block.Client{Resumed: true, Run: 77, Token: stored, SetToken: keep}, 78); got.State != want || got.VM != 9 {
 			t.Errorf("%#x gives %+v, want %s", stored, got, want)
 		}
 	}
@@ -173,4 +173,54 @@ func TestAWaitingVMStillWaitsAfterItReconnects(t *testing.T) {
 		owner.leave()
 		waiter.completes(waiter.send(filled(0, 'b')), time.Minute)
 	})
+}
+
+// attachUnstored gives a VM its token in a process that dies before it stores the record.
+// It returns the VM as the next process finds it.
+func (n *node) attachUnstored(c block.Client) block.Client {
+	n.connect()
+	record := n.files[n.options.StateFile]
+	c.SetToken = func(token uint64) { n.token = token }
+	n.run(func() { n.host.Attach(c) })
+	run := n.host.Run()
+	n.crash()
+	n.files[n.options.StateFile] = record
+	return block.Client{Resumed: true, Run: run, Token: n.token}
+}
+
+func TestAVMThatTheRecordMissedGoesOnUnlessAnotherUsedItsSocket(t *testing.T) {
+	for _, vm := range []block.Client{{Resumed: true}, {Migrated: true}} {
+		for _, other := range []*block.Client{nil, {}, {Resumed: true}} {
+			eachProtection(t, func(t *testing.T, b *bed, _ string) {
+				n := b.boot("a")
+				n.crash()
+				missed := n.attachUnstored(n.attachUnstored(vm))
+				if other == nil {
+					n.start(missed).completes(n.send(filled(0, 'm')), 2*time.Minute)
+					return
+				}
+				n.start(*other).completes(n.send(filled(0, 'o')), 2*time.Minute)
+				n.crash()
+				n.start(missed).waits(n.send(filled(0, 'M')), time.Minute)
+				n.wantWriter(WriterLost, "same socket")
+			})
+		}
+	}
+}
+
+func TestVMsThatTakeTurnsOnOneProcessAreToldApart(t *testing.T) {
+	const process = 77
+	var record claim
+	attach := func(c block.Client) block.Client {
+		c.SetToken = func(uint64) {}
+		record = record.passTo(c, process)
+		record.addProcess(process)
+		return block.Client{Resumed: true, Run: process, Token: uint64(token(record.VM)<<34 | record.tokenState() | process)}
+	}
+	fresh := attach(block.Client{})
+	migrated := attach(block.Client{Migrated: true})
+	attach(fresh)
+	if attach(migrated); record.State != claimLost {
+		t.Errorf("a VM comes back after another to %+v", record)
+	}
 }
