@@ -175,7 +175,7 @@ func (k *claimLoop) hold(id registrantID, persistent bool) (time.Duration, error
 		return pollPeriod, k.wait("", "writes of the volume's last VM may still land; waiting until its fences have ended")
 	}
 	owned := k.claim.restart(claimOwned)
-	owned.Key, owned.Persistent = id, persistent
+	owned.Key, owned.Persistent, owned.TookOver = id, persistent, k.claim.TookOver
 	if err := k.store(owned); err != nil {
 		return 0, err
 	}

@@ -7,24 +7,39 @@ import (
 	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
 )
 
+// How long each party leaves a target alone that has forgotten its reservations. An
+// owner that was cut off may have been taken over meanwhile, so its successor comes first.
+const (
+	successorHoldBack = challengeTime / 2
+	ownerHoldBack     = challengeTime
+	waiterHoldBack    = 2*ownerHoldBack + challengeTime // allows for one restart of the owner's sidecar
+)
+
 // holdBack orders the claims on a target that has forgotten its reservations, so that
 // the VM that had the volume last comes first.
 func (s *reservationStep) holdBack() {
 	uptime := s.host.sys.Uptime()
-	away := s.lastSeen == 0 || uptime-s.lastSeen > challengeTime
+	away := uptime - s.lastSeen
+	if s.lastSeen == 0 {
+		away = never
+	}
 	s.lastSeen = uptime
 	switch {
 	case !s.reset():
-		s.notBefore, s.sawOwner = 0, slices.ContainsFunc(s.rivals, mayBeRunning) || s.stranger != nil
+		s.notBefore = 0
+		s.sawOwner = slices.ContainsFunc(s.rivals, mayBeRunning) || s.stranger != nil || s.sawOwner && s.yields()
 	case s.sawOwner:
-		// The target has rebooted under the VM that we are waiting for. After another
-		// outage that VM holds back anew, and so do we.
-		if away || s.notBefore == 0 {
-			s.notBefore = s.now + 2*challengeTime
+		// The target has rebooted under the VM that we are waiting for. That VM holds back
+		// anew after its sidecar's restart, and after an outage that we may see as shorter.
+		if away > challengeTime/2 || s.notBefore == 0 {
+			s.notBefore = s.now + waiterHoldBack
 		}
-	case away && s.claim.Key != 0 && !s.claimStands():
-		// We may have been taken over meanwhile. If so, our successor comes first.
-		s.notBefore = s.now + challengeTime
+	case away <= challengeTime || s.claim.Key == 0 || s.claimStands():
+		// Nobody can have taken us over unnoticed.
+	case s.claim.TookOver:
+		s.notBefore = s.now + successorHoldBack
+	default:
+		s.notBefore = s.now + ownerHoldBack
 	}
 }
 

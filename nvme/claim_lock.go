@@ -42,7 +42,7 @@ func (k *claimLoop) takeLock() (ready bool, err error) {
 	case !locked && !last.Running:
 		return false, k.wait(k.other, cmp.Or(k.problem, "another process on this host is taking the volume"))
 	case !locked:
-		k.ownerSeen, k.sawOwner = h.sys.Now(), k.sawOwner || foreign
+		k.ownerSeen, k.sawOwner = h.sys.Now(), k.sawOwner || foreign && !k.claim.Migrated
 		_ = l.write(waiterNote, k.note(false))
 		return false, k.wait(last.String(), fmt.Sprintf("the volume is in use by %v; stop its VM, or give both --single-writer off if they share a cluster file system", last))
 	case foreign && last.Running && (last.LockOnly || !k.reserving):

@@ -216,6 +216,7 @@ func (s *reservationStep) act() (time.Duration, error) {
 		if err := s.host.saveClaim(); err != nil {
 			return 0, err
 		}
+		s.counter++ // so that a Register that ran late makes this one fail, and only one counts
 		return 0, s.client.register(s.controller.id.key(roleWaiting, s.counter))
 	case s.key != 0 && (s.key.id() != s.controller.id || s.key.role() != s.role()):
 		return 0, s.replaceKey(s.key)
@@ -272,6 +273,9 @@ func (s *reservationStep) evict(victim spec.Registrant) error {
 	}
 	if victim.Holder && slices.Contains(s.rivals, victim) {
 		s.log.Warn("taking the volume over", zap.String("from", describeRegistrant(victim)))
+		if err := s.update(func(o *ownership) { o.claim.TookOver = true }); err != nil {
+			return err
+		}
 		// Preempting it may drain what it sent under this key. What it sent under earlier
 		// ones, it sent before it fell silent.
 		if err := cmp.Or(s.host.fenceWholeDisk(s.now, 0, drained), s.host.fenceWholeDisk(s.now-challengeTime, 0, 0)); err != nil {
@@ -316,6 +320,10 @@ func (s *reservationStep) take() (time.Duration, error) {
 		return 0, s.replaceKey(s.key)
 	case !s.holds:
 		s.challenged = nil
+		// The reservation ends the reset, and with it the proof that the record must have.
+		if err := s.host.saveClaim(); err != nil {
+			return 0, err
+		}
 		return 0, s.client.acquire(s.key)
 	}
 	starting := !s.held // the VM is frozen until this step ends
@@ -404,6 +412,9 @@ func (s *reservationStep) relinquish() (time.Duration, error) {
 	case s.holds && s.host.fenced():
 		// Whoever wants the volume now has to preempt us, and so fences or drains too.
 		return pollPeriod, nil
+	case s.key != 0 && s.claim.State == claimLost && s.key.role() == roleWaiting && s.reset():
+		// The owner, who is taking the volume again, could not tell what a key that went had done.
+		return challengePeriod, nil
 	case s.key != 0 && s.claim.Key == 0:
 		return 0, s.client.unregister(s.key)
 	case s.holds:

@@ -62,6 +62,8 @@ type claim struct {
 	// Reset is set while Key stands in for one that the target has forgotten. It proves
 	// nothing yet: it may leave waiting only after another VM has come and gone.
 	Reset bool `json:"reset,omitempty"`
+	// TookOver is set if the VM took the volume from a silent sidecar, which may not know.
+	TookOver bool `json:"took_over,omitempty"`
 	// Taker is who took the volume. If that was a "volume take" that stopped the VM's
 	// writes, Grant is its key, so that it does not also let them go on.
 	Taker string `json:"taker,omitempty"`

@@ -151,8 +151,8 @@ func TestAKeyThatLeavesWaitingAfterTheWaiterHasWrittenProvesNothing(t *testing.T
 	owner, rival, waiting := b.rebootDuringContest(time.Minute)
 	letBack(rival)
 	rival.untilHoldingBack()
-	rivalStarts := b.now + 2*challengeTime
-	b.pass(challengeTime - 2*time.Second)
+	rivalStarts := b.now + waiterHoldBack
+	b.pass(waiterHoldBack - ownerHoldBack - 4*time.Second)
 	letBack(owner)
 	b.freezeBeforeReplace(owner, rivalStarts+time.Second)
 	rival.completes(waiting, 10*time.Second)
@@ -278,4 +278,40 @@ func TestAVMThatIsPausedThroughARebootResumesOnlyIfNobodyCame(t *testing.T) {
 			owner.completes(req, time.Minute)
 		}
 	}
+}
+
+func TestARegisterThatRunsTwiceDoesNotLookLikeAnotherVM(t *testing.T) {
+	b := reservable(t)
+	owner := b.boot("a")
+	link := owner.links[0]
+	b.rebootTarget()
+	b.intercept(link, spec.IOReservationReport)()
+	var late func()
+	b.runUntil(time.Minute, func() bool {
+		for _, c := range link.conns {
+			for _, a := range c.pending {
+				if !a.done && a.entry.Opcode() == spec.IOReservationRegister {
+					a.done, late = true, func() { c.queue.Execute(&a.entry, a.data) }
+				}
+			}
+		}
+		return late != nil
+	})
+	link.cut()
+	again := b.intercept(link, spec.IOReservationRegister)
+	late()
+	again()
+	owner.completes(owner.send(filled(0, 'a')), time.Minute)
+}
+
+func TestAFullDiskWhileRetakingDoesNotCostTheOwnerItsVolume(t *testing.T) {
+	b := reservable(t)
+	owner := b.boot("a")
+	b.rebootTarget()
+	b.intercept(owner.links[0], spec.IOReservationRegister)()
+	b.full = true
+	b.pass(5 * time.Second)
+	owner.process.kill()
+	b.full = false
+	owner.restart().completes(owner.send(filled(0, 'a')), time.Minute)
 }
