@@ -224,3 +224,13 @@ func TestVMsThatTakeTurnsOnOneProcessAreToldApart(t *testing.T) {
 		t.Errorf("a VM comes back after another to %+v", record)
 	}
 }
+
+func TestAMigratedVMThatTheRecordMissedDoesNotInheritItsClaim(t *testing.T) {
+	keep := func(uint64) {}
+	stored := claim{State: claimOwned, VM: 9, Key: 5}
+	missed := stored.passTo(block.Client{Migrated: true, SetToken: keep}, 77)
+	back := block.Client{Resumed: true, Run: 77, Token: uint64(token(missed.VM)<<34 | missed.tokenState() | 77), SetToken: keep}
+	if got := stored.passTo(back, 78); got.State != claimResumed || got.Key != 0 {
+		t.Errorf("its claim is %+v", got)
+	}
+}
