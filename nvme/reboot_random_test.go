@@ -105,6 +105,15 @@ func (c *contender) withdraw() *contender {
 	return c
 }
 
+// freeze stops the sidecar. The target drops its controllers when their timeout has run out.
+func (c *contender) freeze(d time.Duration) {
+	if c.process.frozenUntil = c.now + d; d > DefaultKeepAlive {
+		for _, l := range c.links {
+			l.cut()
+		}
+	}
+}
+
 func (r *retake) disturb(c *contender, step int) {
 	req := write(uint64(step+2) * 4096)
 	switch event := r.IntN(9); {
@@ -121,7 +130,7 @@ func (r *retake) disturb(c *contender, step int) {
 		c.withdraw().run(func() { c.host.Stop() })
 		c.paused = true
 	case event == 3:
-		c.process.frozenUntil = r.now + r.upTo(time.Minute)
+		c.freeze(r.upTo(time.Minute))
 	case event == 4:
 		c.links[r.IntN(len(c.links))].cut()
 	case event <= 6 && r.alone:
