@@ -186,12 +186,12 @@ func (k *claimLoop) hold(id registrantID, persistent bool) (time.Duration, error
 		}
 		k.log.Log(level, "this VM has the volume")
 	}
-	checks := k.checks
+	checks, now := k.checks, k.host.sys.Now()
 	return challengePeriod, k.update(func(o *ownership) {
 		if !o.held {
 			o.other = ""
 		}
-		o.held, o.checked, o.problem = true, checks, ""
+		o.held, o.checked, o.confirmed, o.problem = true, checks, now, ""
 	})
 }
 

@@ -180,3 +180,14 @@ func TestATakeoverIsNoticedOnAControllerWithOneQueue(t *testing.T) {
 	mend()
 	n.waits(n.send(filled(0, 'c')), time.Minute)
 }
+
+// The target takes two machines with one host ID for one host, so it refuses neither's writes.
+func TestAnOwnerThatCannotReadTheReportStopsBeforeACloneOfItsHostTakesOver(t *testing.T) {
+	b := reservable(t)
+	b.options.HostID, b.options.IOTimeout = "8f6c1e2a-0b7d-4c55-9a31-5d2e7f40c1ab", 5*time.Minute
+	owner := b.boot("a")
+	b.intercept(owner.links[0], spec.IOReservationReport)
+	clone := b.boot("b")
+	clone.completes(clone.send(filled(0, 'b')), time.Minute)
+	owner.waits(owner.send(filled(0, 'A')), time.Minute)
+}

@@ -133,10 +133,11 @@ func (p *path) recheck(s *session, c *controller) (spec.ANAState, error) {
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if c.doubted || c.ana != ana || absent == nil && c.absent != nil {
+	suspect := c.doubted || c.ana != ana || h.unconfirmed()
+	if suspect || absent == nil && c.absent != nil {
 		h.checkReservation(c)
 	}
-	changed := c.doubted || c.ana != ana || absent == nil && c.size != ns.Size
+	changed := suspect || absent == nil && c.size != ns.Size
 	if c.ana != ana {
 		p.log.Info("ANA state changed", zap.Stringer("state", ana))
 	}

@@ -43,6 +43,7 @@ type ownership struct {
 	// forgotten the reservation. It gets the next check's number, and carries I/O once
 	// a report that was read after that has shown the reservation to be ours.
 	checks, checked uint64
+	confirmed       instant // when a report last showed that
 
 	other   string // the other party, in words
 	problem string // why a VM that runs would have to wait
@@ -115,6 +116,12 @@ func (h *Host) admitsIO(c *controller) bool {
 func (h *Host) checkReservation(c *controller) {
 	h.own.checks++
 	c.check = h.own.checks
+}
+
+// unconfirmed tells that a challenge may be going unanswered, and the target would not
+// refuse our writes after it: another machine can have the same host ID. It needs h.mu.
+func (h *Host) unconfirmed() bool {
+	return h.hostIDMode == sharedID && h.reserving && h.own.held && h.sys.Now() > h.own.confirmed+challengeTime/2
 }
 
 // request changes what the VM needs, and returns the change's number.
