@@ -30,7 +30,7 @@ func (s *reservationStep) holdBack() {
 		s.sawOwner = slices.ContainsFunc(s.rivals, mayBeRunning) || s.stranger != nil || s.sawOwner && s.yields()
 	case s.sawOwner:
 		// The target has rebooted under the VM that we are waiting for. That VM holds back
-		// anew after its sidecar's restart, and after an outage that we may see as shorter.
+		// anew after another long outage, which may look shorter from here, so we do too.
 		if away > challengeTime/2 || s.notBefore == 0 {
 			s.notBefore = s.now + waiterHoldBack
 		}

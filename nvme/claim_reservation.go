@@ -320,7 +320,7 @@ func (s *reservationStep) take() (time.Duration, error) {
 		return 0, s.replaceKey(s.key)
 	case !s.holds:
 		s.challenged = nil
-		// The reservation ends the reset, and with it the proof that the record must have.
+		// With a holder the report no longer looks reset, so claim.Reset must be cleared on disk first.
 		if err := s.host.saveClaim(); err != nil {
 			return 0, err
 		}
@@ -413,7 +413,8 @@ func (s *reservationStep) relinquish() (time.Duration, error) {
 		// Whoever wants the volume now has to preempt us, and so fences or drains too.
 		return pollPeriod, nil
 	case s.key != 0 && s.claim.State == claimLost && s.key.role() == roleWaiting && s.reset():
-		// The owner, who is taking the volume again, could not tell what a key that went had done.
+		// Unregistering would raise the generation, and the owner that is taking the volume
+		// again would conclude that another VM had come and gone.
 		return challengePeriod, nil
 	case s.key != 0 && s.claim.Key == 0:
 		return 0, s.client.unregister(s.key)

@@ -60,7 +60,7 @@ func TestATakeoverWaitsForWritesSentUnderAnEarlierHostID(t *testing.T) {
 }
 
 func TestARegisterThatRunsLateDoesNotHideAnotherWriter(t *testing.T) {
-	for _, hostID := range []string{"", "8f6c1e2a-0b7d-4c55-9a31-5d2e7f40c1ab"} {
+	for _, hostID := range []string{"", machineHostID} {
 		b := reservable(t)
 		b.options.HostID = hostID
 		first := b.boot("a")
@@ -184,7 +184,7 @@ func TestATakeoverIsNoticedOnAControllerWithOneQueue(t *testing.T) {
 // The target takes two machines with one host ID for one host, so it refuses neither's writes.
 func TestAnOwnerThatCannotReadTheReportStopsBeforeACloneOfItsHostTakesOver(t *testing.T) {
 	b := reservable(t)
-	b.options.HostID, b.options.IOTimeout = "8f6c1e2a-0b7d-4c55-9a31-5d2e7f40c1ab", 5*time.Minute
+	b.options.HostID, b.options.IOTimeout = machineHostID, 5*time.Minute
 	owner := b.boot("a")
 	b.intercept(owner.links[0], spec.IOReservationReport)
 	clone := b.boot("b")

@@ -13,6 +13,9 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
 )
 
+// machineHostID is a value for --hostid, which all sidecars of a test then share.
+const machineHostID = "8f6c1e2a-0b7d-4c55-9a31-5d2e7f40c1ab"
+
 // node is one of several sidecars in a scripted test. Its worker runs all the time.
 type node struct {
 	*bed
@@ -242,7 +245,7 @@ func eachProtection(t *testing.T, test func(t *testing.T, b *bed, rival string))
 	t.Run("both", func(t *testing.T) { test(t, reservable(t), "a2") })
 	t.Run("one host ID", func(t *testing.T) {
 		b := reservable(t)
-		b.options.HostID = "8f6c1e2a-0b7d-4c55-9a31-5d2e7f40c1ab"
+		b.options.HostID = machineHostID
 		test(t, b, "b")
 	})
 }

@@ -43,7 +43,7 @@ type ownership struct {
 	// forgotten the reservation. It gets the next check's number, and carries I/O once
 	// a report that was read after that has shown the reservation to be ours.
 	checks, checked uint64
-	confirmed       instant // when a report last showed that
+	confirmed       instant // when a report last showed us as the holder
 
 	other   string // the other party, in words
 	problem string // why a VM that runs would have to wait
@@ -63,7 +63,7 @@ type claim struct {
 	// Reset is set while Key stands in for one that the target has forgotten. It proves
 	// nothing yet: it may leave waiting only after another VM has come and gone.
 	Reset bool `json:"reset,omitempty"`
-	// TookOver is set if the VM took the volume from a silent sidecar, which may not know.
+	// TookOver is set if the VM took the volume from a sidecar that did not answer.
 	TookOver bool `json:"took_over,omitempty"`
 	// Taker is who took the volume. If that was a "volume take" that stopped the VM's
 	// writes, Grant is its key, so that it does not also let them go on.
@@ -118,8 +118,9 @@ func (h *Host) checkReservation(c *controller) {
 	c.check = h.own.checks
 }
 
-// unconfirmed tells that a challenge may be going unanswered, and the target would not
-// refuse our writes after it: another machine can have the same host ID. It needs h.mu.
+// unconfirmed tells whether, under a shared host ID, the last report is too old to write
+// on. Another machine with that ID may be taking over, and the target would still accept
+// our writes. It needs h.mu.
 func (h *Host) unconfirmed() bool {
 	return h.hostIDMode == sharedID && h.reserving && h.own.held && h.sys.Now() > h.own.confirmed+challengeTime/2
 }

@@ -42,7 +42,7 @@ type contender struct {
 
 func (r *retake) play() {
 	if r.oneIn(3) {
-		r.options.HostID = "8f6c1e2a-0b7d-4c55-9a31-5d2e7f40c1ab"
+		r.options.HostID = machineHostID
 	}
 	owner := r.add("a", block.Client{})
 	owner.completes(owner.send(write(0)), time.Minute)

@@ -223,7 +223,7 @@ func TestTheOwnerComesFirstAfterASecondOutage(t *testing.T) {
 }
 
 func TestOneOfTwoWaitersSucceedsAnOwnerThatDiesWhileRetaking(t *testing.T) {
-	for _, hostID := range []string{"", "8f6c1e2a-0b7d-4c55-9a31-5d2e7f40c1ab"} {
+	for _, hostID := range []string{"", machineHostID} {
 		for sent := range len(retaking) + 1 {
 			b := reservable(t)
 			b.options.HostID = hostID

@@ -9,7 +9,7 @@ import (
 // token is what a VM carries of its claim, in its inflight area. The record alone cannot
 // tell which of the VMs that have used a socket has come back. This is a stored format:
 //
-//	bits 63-34  a random number for the VM, never 0
+//	bits 63-34  the VM's ID, never 0
 //	     33-32  its claim: 1 owned, 2 lost, 3 it has used the volume nowhere, 0 any other
 //	     31-0   the process that served it
 type token uint64
@@ -25,9 +25,9 @@ type vmID uint32
 
 const lastVMID = 1<<30 - 1
 
-// nextVM is the ID that a process gives to a VM other than the record's. It follows from
-// the record, so that the VM is no stranger if that process dies before it stores the
-// record. It differs once any process has stored it.
+// nextVM is the ID that a process gives to a VM other than the record's. It is computed
+// from the record, so that the next process recognizes the VM even if the giver died
+// before it stored the ID. Once another VM has been stored, the result differs.
 func (c claim) nextVM(giver processID) vmID {
 	if c.VM == 0 {
 		return rand.N[vmID](lastVMID) + 1
@@ -54,10 +54,13 @@ func (c claim) tokenState() token {
 	return 0
 }
 
+// token is what the VM carries while a process serves it under this claim.
+func (c claim) token(p processID) token { return token(c.VM)<<34 | c.tokenState() | token(p) }
+
 // giveToken tells the VM what its claim is now. It needs h.mu.
 func (h *Host) giveToken() {
 	if o := &h.own; o.client.SetToken != nil && o.claim.State != "" {
-		o.client.SetToken(uint64(token(o.claim.VM)<<34 | o.claim.tokenState() | token(processID(h.run))))
+		o.client.SetToken(uint64(o.claim.token(processID(h.run))))
 	}
 }
 
@@ -66,6 +69,7 @@ func (c claim) passTo(client block.Client, self processID) claim {
 	t, run, next := token(client.Token), processID(client.Run), c.nextVM(self)
 	// A VM with a run and no token comes from a build that gives none.
 	unmarked := t == 0 && run == 0
+	// The process that gave this token died before it stored the record.
 	unstored := c.VM != 0 && t.vm() == c.nextVM(t.process())
 	same := unmarked || t.vm() == c.VM || unstored && t.state() == c.tokenState()
 	switch {

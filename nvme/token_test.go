@@ -99,7 +99,7 @@ func TestAVMThatHadNoTokenSurvivesACrashBeforeTheRecordIsStored(t *testing.T) {
 	carrying := func(id vmID) block.Client {
 		return block.Client{Resumed: true, Run: 77, Token: uint64(token(id)<<34 | tokenOwned | 77), SetToken: keep}
 	}
-	if got := stored.passTo(carrying(unstored.VM), 78); got.State != claimOwned || got.Key != stored.Key {
+	if got := stored.passTo(carrying(unstored.VM), 78); got.State != claimOwned || got.Key != stored.Key || got.VM != stored.nextVM(78) {
 		t.Errorf("its claim is %+v, want %+v", got, unstored)
 	}
 	if got := unstored.passTo(carrying(stored.VM), 78); got.State != claimLost {
@@ -215,7 +215,7 @@ func TestVMsThatTakeTurnsOnOneProcessAreToldApart(t *testing.T) {
 		c.SetToken = func(uint64) {}
 		record = record.passTo(c, process)
 		record.addProcess(process)
-		return block.Client{Resumed: true, Run: process, Token: uint64(token(record.VM)<<34 | record.tokenState() | process)}
+		return block.Client{Resumed: true, Run: process, Token: uint64(record.token(process))}
 	}
 	fresh := attach(block.Client{})
 	migrated := attach(block.Client{Migrated: true})
@@ -229,7 +229,7 @@ func TestAMigratedVMThatTheRecordMissedDoesNotInheritItsClaim(t *testing.T) {
 	keep := func(uint64) {}
 	stored := claim{State: claimOwned, VM: 9, Key: 5}
 	missed := stored.passTo(block.Client{Migrated: true, SetToken: keep}, 77)
-	back := block.Client{Resumed: true, Run: 77, Token: uint64(token(missed.VM)<<34 | missed.tokenState() | 77), SetToken: keep}
+	back := block.Client{Resumed: true, Run: 77, Token: uint64(missed.token(77)), SetToken: keep}
 	if got := stored.passTo(back, 78); got.State != claimResumed || got.Key != 0 {
 		t.Errorf("its claim is %+v", got)
 	}
