@@ -22,6 +22,9 @@ const (
 func (o Op) Modifies() bool { return o == OpWrite || o == OpDiscard || o == OpWriteZeroes }
 
 func (o Op) String() string {
+	if o > OpWriteZeroes {
+		return "unknown"
+	}
 	return [...]string{"read", "write", "flush", "discard", "write_zeroes"}[o]
 }
 

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/memtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/memtest"
 )
 
 func placed(addr, size uint64) *guestmem.Region {

@@ -43,6 +43,7 @@ type Region struct {
 	fd      int
 	mapping []byte
 	data    []byte
+	shared  *sharedMapping // nil if the mapping is its own
 }
 
 // NewRegion maps part of the file behind fd. It keeps a descriptor of its own,
@@ -92,5 +93,8 @@ func (r *Region) FD() int { return r.fd }
 
 // Close unmaps the region. Nothing may use its bytes afterwards.
 func (r *Region) Close() error {
+	if r.shared != nil {
+		return r.shared.release()
+	}
 	return errors.Join(unix.Munmap(r.mapping), unix.Close(r.fd))
 }

@@ -9,8 +9,6 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/prefetch"
 )
 
 // Watch tells whether pages of a memory file are still the ones that were there
@@ -114,10 +112,10 @@ func (w *Watch) Intact(offset, length uint64) bool {
 	return w.present(first, end)
 }
 
-// Prefetch makes a coming call of Intact at this offset cheaper. Its load would
-// miss the TLB and the cache, since the CPU has no other use for the data. It may
-// be called at any time, even after Close.
-func (w *Watch) Prefetch(offset uint64) { prefetch.Read(prefetch.At(&w.mapping[w.probe(offset)])) }
+// Prefetch does nothing.
+//
+// Deprecated: [CountIntact] overlaps the cache misses of many pages by itself.
+func (w *Watch) Prefetch(uint64) {}
 
 // probe is the byte that stands for an offset's page. It differs from page to
 // page, or all would compete for one set of the cache.

@@ -7,7 +7,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // durable tells whether a change must get past the target's cache.
@@ -69,7 +69,7 @@ func (c *controller) flushDeadline() instant {
 // cachesReachable tells whether a flush can go ahead. Under writeback it has to wait
 // for a controller that is out of use with writes in its cache.
 func (q *queue) cachesReachable() bool {
-	for _, s := range q.view.sidelined {
+	for _, s := range q.snapshot.sidelined {
 		switch dirty := s.dirty(); {
 		case (dirty || s.checking) && q.now < s.until:
 			return false
@@ -133,7 +133,7 @@ func (h *Host) flushCaches(ctx context.Context, deadline instant) {
 }
 
 // flushBeforeLeaving empties the cache behind a path that is being removed.
-func (p *path) flushBeforeLeaving(s *session, c *controller) {
+func (p *path) flushBeforeLeaving(aq *adminQueue, c *controller) {
 	if !c.unflushed.Swap(false) {
 		return
 	}
@@ -143,14 +143,14 @@ func (p *path) flushBeforeLeaving(s *session, c *controller) {
 	cmd := h.post(c, h.IOTimeout, spec.Admin(spec.IOFlush, c.ns.id), nil)
 	h.publish()
 	h.mu.Unlock()
-	if s.await(time.Second, func() bool { return cmd.done }) != nil || cmd.err != nil {
+	if aq.await(time.Second, func() bool { return cmd.done }) != nil || cmd.err != nil {
 		c.unflushed.Store(true)
 	}
 }
 
 // flushBeforeClosing empties the cache behind a healthy controller that the workers
 // have let go of.
-func (c *controller) flushBeforeClosing(s *session) {
+func (c *controller) flushBeforeClosing(aq *adminQueue) {
 	if !c.unflushed.Load() {
 		return
 	}
@@ -162,8 +162,8 @@ func (c *controller) flushBeforeClosing(s *session) {
 	if c.unanswered {
 		patience = cancelTime / 4 // requests wait for the teardown
 	}
-	s.interrupted = func() error { return nil }
-	if s.await(patience, func() bool { return cmd.done }) == nil && cmd.err == nil {
+	aq.interrupted = func() error { return nil }
+	if aq.await(patience, func() bool { return cmd.done }) == nil && cmd.err == nil {
 		c.unflushed.Store(false)
 	}
 }

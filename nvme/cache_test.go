@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 )
 
 // countFlushes counts those of the workers.
@@ -35,7 +35,7 @@ func TestFUAIsTrustedOnlyWhereItIsKnownToWork(t *testing.T) {
 		{faketarget.Ceph, FUAAuto, true, DurabilityFlush}, {unknown, FUAAuto, true, DurabilityFlush}, {disguised, FUAAuto, true, DurabilityFlush},
 		{faketarget.Personality{Model: "Array"}, FUATrust, true, DurabilityFUA}, {unknown, FUAAuto, false, DurabilityNoCache},
 	} {
-		for _, size := range []uint64{4096, 3 << 20} { // the express way, and the other
+		for _, size := range []uint64{4096, 3 << 20} { // the fast path, and the other
 			b := newBed(t, "rdma")
 			b.subsystem.Personality, b.subsystem.VWC, b.options.FUA = c.Personality, c.cache, c.fua
 			flushes := b.open().countFlushes()

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"slices"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // How long each party leaves a target alone that has forgotten its reservations. An

@@ -3,7 +3,7 @@ package nvme
 import (
 	"go.uber.org/zap"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // noteServer tells the watches whether this is the server that we have been using.

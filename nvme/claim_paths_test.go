@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 )
 
 // secondServer exports the same volume as b, with controllers and reservations of its own.

@@ -10,7 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 var errNoReservations = errors.New("the namespace offers no reservations on this path, and --single-writer is require; turn them on at the target (resv_enable on Linux 6.13 or later), or use --single-writer auto")

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // controlCommands is how many a control queue has outstanding.
@@ -67,8 +67,8 @@ func (h *Host) runControl(c *controller, limit time.Duration, e spec.SQE, data [
 }
 
 // pump moves commands and completions, and returns when it is next due.
-func (q *controlQueue) pump(s *session, now instant) instant {
-	s.poll(q.conn, q.calls)
+func (q *controlQueue) pump(aq *adminQueue, now instant) instant {
+	aq.poll(q.conn, q.calls)
 	due := never
 	for slot := range q.calls {
 		c := &q.calls[slot]
@@ -76,14 +76,14 @@ func (q *controlQueue) pump(s *session, now instant) instant {
 			_, err := c.finish()
 			q.end(slot, err)
 		}
-		if q.open[slot] == nil && s.broken == nil {
+		if q.open[slot] == nil && aq.broken == nil {
 			if q.open[slot] = q.next(); q.open[slot] != nil {
 				c.start(slot, q.conn, q.open[slot].entry, q.open[slot].data)
 			}
 		}
-		if cmd := q.open[slot]; cmd != nil && s.broken == nil {
+		if cmd := q.open[slot]; cmd != nil && aq.broken == nil {
 			if c.send(); now >= cmd.deadline {
-				s.broken = commandTimeout(cmd.limit)
+				aq.broken = commandTimeout(cmd.limit)
 			}
 			due = min(due, cmd.deadline)
 		}

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"time"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 const (
@@ -37,7 +37,7 @@ func Discover(ctx context.Context, d Dialer, opts Options) ([]DiscoveryEntry, er
 
 func discover(ctx context.Context, sys system, d Dialer, opts Options) (entries []DiscoveryEntry, err error) {
 	opts.Subsystem = spec.DiscoveryNQN
-	err = visit(ctx, sys, d, opts, func(string) {}, func(s *session) error {
+	err = withController(ctx, sys, d, opts, func(string) {}, func(s *adminQueue) error {
 		entries, err = s.readDiscoveryLog()
 		return err
 	})
@@ -53,13 +53,13 @@ func WatchDiscovery(ctx context.Context, d Dialer, opts Options, report func([]D
 
 func watchDiscovery(ctx context.Context, sys system, d Dialer, opts Options, report func([]DiscoveryEntry)) error {
 	opts.Subsystem = spec.DiscoveryNQN
-	settings, err := opts.settle()
+	settings, err := opts.resolve()
 	if err != nil {
 		return err
 	}
 	settings.persistent = true
 	var reached, reported bool
-	err = visitAs(ctx, sys, d, settings, initiator{hostID: settings.hostID}, func(string) { reached = true }, func(s *session) error {
+	err = withControllerAs(ctx, sys, d, settings, initiator{hostID: settings.hostID}, func(string) { reached = true }, func(s *adminQueue) error {
 		return s.followDiscoveryLog(func(entries []DiscoveryEntry) {
 			reported = true
 			report(entries)
@@ -94,32 +94,32 @@ func pollDiscovery(ctx context.Context, sys system, d Dialer, opts Options, repo
 }
 
 // followDiscoveryLog reads the log again and again on a persistent connection.
-func (s *session) followDiscoveryLog(report func([]DiscoveryEntry)) error {
+func (aq *adminQueue) followDiscoveryLog(report func([]DiscoveryEntry)) error {
 	// Events come first, so that no change after the first reading is missed.
-	listening := s.identity.Events&spec.EventDiscovery != 0
+	listening := aq.identity.Events&spec.EventDiscovery != 0
 	if listening {
-		_, err := s.do(spec.Admin(spec.AdminSetFeatures, 0, spec.FeatureEvents, spec.EventDiscovery), nil)
+		_, err := aq.do(spec.Admin(spec.AdminSetFeatures, 0, spec.FeatureEvents, spec.EventDiscovery), nil)
 		if optional(err) != nil {
 			return fmt.Errorf("enable events: %w", err)
 		}
 		listening = err == nil
 	}
-	for event := &s.calls[callEvent]; ; {
-		entries, err := s.readDiscoveryLog()
+	for event := &aq.calls[callEvent]; ; {
+		entries, err := aq.readDiscoveryLog()
 		if err != nil {
 			return err
 		}
 		report(entries)
-		if err := s.pause(leastDiscoveryPause); err != nil {
+		if err := aq.pause(leastDiscoveryPause); err != nil {
 			return err
 		}
 		wait := discoveryPoll
 		if listening {
 			if wait = discoveryRecheck; event.conn == nil {
-				s.start(callEvent, s.admin, spec.Admin(spec.AdminAsyncEvent, 0), nil)
+				aq.start(callEvent, aq.admin, spec.Admin(spec.AdminAsyncEvent, 0), nil)
 			}
 		}
-		if err := s.await(wait, func() bool { return event.over }); err != nil && (s.broken != nil || !errors.As(err, new(silence))) {
+		if err := aq.await(wait, func() bool { return event.over }); err != nil && (aq.broken != nil || !errors.As(err, new(silence))) {
 			return err
 		}
 		if event.over {
@@ -130,13 +130,13 @@ func (s *session) followDiscoveryLog(report func([]DiscoveryEntry)) error {
 }
 
 // readDiscoveryLog reads again if the log changed between its commands.
-func (s *session) readDiscoveryLog() ([]DiscoveryEntry, error) {
+func (aq *adminQueue) readDiscoveryLog() ([]DiscoveryEntry, error) {
 	const tries, record = 10, spec.DiscoveryRecordBytes
 	var body []byte
 	var read uint64
 	var refusal error // a log that has shrunk may end before the part that was asked for
 	for try := range tries {
-		header, err := s.readLog(spec.LogDiscovery, 0, 0, record)
+		header, err := aq.readLog(spec.LogDiscovery, 0, 0, record)
 		if err != nil {
 			return nil, err
 		}
@@ -147,7 +147,7 @@ func (s *session) readDiscoveryLog() ([]DiscoveryEntry, error) {
 		if try > 0 && generation == read {
 			return discoveryEntries(body), refusal
 		}
-		if body, refusal = s.readLog(spec.LogDiscovery, 0, record, count*record); optional(refusal) != nil {
+		if body, refusal = aq.readLog(spec.LogDiscovery, 0, record, count*record); optional(refusal) != nil {
 			return nil, refusal
 		}
 		read = generation

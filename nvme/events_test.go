@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 )
 
 func (b *bed) addNeighbour() {
@@ -50,7 +50,7 @@ func TestAnotherNamespacesEventClearsNoOtherDoubt(t *testing.T) {
 	b.addNeighbour()
 	readLog := b.intercept(b.links[0], spec.AdminGetLogPage)
 	b.pass(100 * time.Millisecond)
-	b.run(func() { b.host.change(func() { b.host.doubtOthers(b.host.paths[1]) }) })
+	b.run(func() { b.host.change(func() { b.host.revalidateOthers(b.host.paths[1]) }) })
 	readLog()
 	if b.pass(500 * time.Millisecond); b.host.Status().Paths[0].Active {
 		t.Error("the path is back in use, unchecked")

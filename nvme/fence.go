@@ -187,7 +187,7 @@ func (h *Host) addFences(raised []fence, replaces func(fence) bool) error {
 	h.storing.Lock()
 	defer h.storing.Unlock()
 	h.mu.Lock()
-	r := h.snapshot(next())
+	r := h.buildRecord(next())
 	h.mu.Unlock()
 	err := h.store(r)
 	if err != nil {

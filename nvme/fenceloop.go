@@ -8,7 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // A fence ends in one of three ways.

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // FuzzCompletions has the target send any completion entries, on the admin queue and
@@ -35,7 +35,7 @@ func FuzzCompletions(f *testing.F) {
 		for script = script[:min(len(script), 32*step)]; len(script) >= step; script = script[step:] {
 			if queue := int(script[0] & 1); queue < len(l.conns) {
 				c := l.conns[queue]
-				c.inbox = append(c.inbox, Completion{Entry: spec.CQE(script[1:])})
+				c.received = append(c.received, Completion{Entry: spec.CQE(script[1:])})
 				c.wake()
 			}
 			b.wait(time.Duration(script[0]>>1) * time.Millisecond)

@@ -4,10 +4,10 @@ import "github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 
 // A write that FUA does not make durable is acknowledged only after a flush on the same
 // controller, which also proves that the target kept its power in between. If the flush
-// fails, the write is sent again. A lane has one such flush outstanding, and the writes
+// fails, the write is sent again. An I/O queue has one such flush outstanding, and the writes
 // that complete meanwhile share the next.
 
-// flushGroups is a lane's share of that.
+// flushGroups is an I/O queue's share of that.
 type flushGroups struct {
 	request block.Request // stands in for a guest's in the flushes' tasks
 	sent    *task
@@ -16,13 +16,13 @@ type flushGroups struct {
 
 // joinFlush makes a task whose commands have succeeded wait for a flush.
 func (q *queue) joinFlush(t *task) {
-	l := t.lane
-	g := &l.groups
+	qp := t.ioQueue
+	g := &qp.groups
 	if g.next == nil {
 		g.request.Op = block.OpFlush
 		g.next = q.newTask(&g.request)
-		g.next.flushLanes = append(g.next.flushLanes[:0], l)
-		g.next.group, g.next.flushing, g.next.flushes = g, true, g.next.flushLanes
+		g.next.flushQueues = append(g.next.flushQueues[:0], qp)
+		g.next.group, g.next.flushing, g.next.flushes = g, true, g.next.flushQueues
 		if g.sent == nil {
 			q.waiting.Push(g.next)
 		}
@@ -42,7 +42,7 @@ func (q *queue) endGroup(flush *task, err error) {
 	}
 	for _, t := range flush.members {
 		t.flushed, t.failure, t.failedOn = true, err, flush.failedOn
-		q.settle(t)
+		q.finishAttempt(t)
 	}
 	clear(flush.members)
 	flush.members = flush.members[:0]

@@ -23,13 +23,13 @@ const stragglerTime = time.Second
 // and implements that package's optional interfaces.
 type Host struct {
 	*settings
-	sys     system
-	boot    string
-	run     uint64
-	started instant
-	resized chan struct{}
-	view    atomic.Pointer[view]
-	tallies []tally // by worker
+	sys      system
+	boot     string
+	run      uint64
+	started  instant
+	resized  chan struct{}
+	snapshot atomic.Pointer[snapshot]
+	tallies  []tally // by worker
 
 	storing sync.Mutex // orders writes of the state file; taken before mu
 	stored  record     // the last that was written
@@ -96,7 +96,7 @@ func Open(ctx context.Context, dialers []Dialer, opts Options) (*Host, error) {
 }
 
 func open(ctx context.Context, sys system, dialers []Dialer, opts Options) (*Host, error) {
-	s, err := opts.settle()
+	s, err := opts.resolve()
 	if err != nil {
 		return nil, err
 	}
@@ -112,7 +112,7 @@ func open(ctx context.Context, sys system, dialers []Dialer, opts Options) (*Hos
 	if s.fixedHostID {
 		h.hostIDMode = sharedID
 	}
-	h.view.Store(&view{failAt: never})
+	h.snapshot.Store(&snapshot{failAt: never})
 	if s.mayReserve() {
 		if err := explainLock(sys.CheckLockDir(s.LockDir)); err != nil {
 			return nil, err

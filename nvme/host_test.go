@@ -2,13 +2,14 @@ package nvme
 
 import (
 	"bytes"
+	"errors"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 )
 
 func TestOpenNamesCauseAndCure(t *testing.T) {
@@ -139,7 +140,7 @@ func TestAFlushWaitsForAControllerThatIsBeingChecked(t *testing.T) {
 	b := newBed(t, "rdma", "tcp")
 	b.options.Writeback = true
 	b.open().quickly(write(0))
-	b.host.doubt(b.host.view.Load().usable[0])
+	b.host.revalidate(b.host.snapshot.Load().usable[0])
 	if b.quickly(request(block.OpFlush, 0, 0)); b.commands["port0"] != 2 {
 		t.Errorf("the controller with the write got no flush: %v", b.commands)
 	}
@@ -192,12 +193,19 @@ func TestAnUnknownAnswerCostsTheConnection(t *testing.T) {
 	for queue, id := range []uint16{0, 100, 5000} {
 		b := newBed(t, "rdma").open()
 		c := b.links[0].conns[min(queue, 1)]
-		c.inbox = append(c.inbox, Completion{Entry: spec.NewCQE(id, spec.StatusOK, 0)})
+		c.received = append(c.received, Completion{Entry: spec.NewCQE(id, spec.StatusOK, 0)})
 		c.wake()
 		b.quickly(write(0))
 		if b.wait(time.Second); b.host.Status().Reconnects != 1 {
 			t.Errorf("identifier %d: %+v", id, b.host.Status())
 		}
 		b.wantLog("not outstanding")
+	}
+}
+
+func TestAnUnknownOperationChangesNothing(t *testing.T) {
+	b, req := newBed(t, "rdma").open(), request(block.OpWriteZeroes+1, 0, 4096)
+	if b.submit(req); !b.work(time.Second, req) || !errors.Is(req.Err, errors.ErrUnsupported) || b.commands["port0"] != 0 {
+		t.Errorf("it ended with %v, after %d commands", req.Err, b.commands["port0"])
 	}
 }

@@ -68,13 +68,13 @@ func (h *Host) checkHostID(c *controller) error {
 }
 
 // hostIDRefused falls back to the machine's ID, if the target took that a moment ago
-// and has now refused a session. It tells whether to try again.
-func (h *Host) hostIDRefused(s *session, cause error) bool {
+// and has now refused an admin queue. It tells whether to try again.
+func (h *Host) hostIDRefused(aq *adminQueue, cause error) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.hostIDMode == trialID && s.initiator == h.initiator {
+	if h.hostIDMode == trialID && aq.initiator == h.initiator {
 		h.Logger.Warn("the target accepts only this machine's host ID, so late writes are held off by timers instead of being drained", zap.Error(cause))
 		h.changeHostID(sharedID)
 	}
-	return s.initiator != h.initiator
+	return aq.initiator != h.initiator
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/google/uuid"
 	"go.uber.org/zap"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/dhchap"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/dhchap"
 )
 
 const (

@@ -68,7 +68,7 @@ func TestTheLastGoodKeysOutlastABadFile(t *testing.T) {
 	const key = "DHHC-1:00:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAACtVQoZ:"
 	var text string
 	var failure error
-	s, err := Options{Subsystem: testNQN, HostSecret: key, ReadSecrets: func() (string, string, error) { return key, text, failure }}.settle()
+	s, err := Options{Subsystem: testNQN, HostSecret: key, ReadSecrets: func() (string, string, error) { return key, text, failure }}.resolve()
 	if err != nil || s.currentKeys().Controller != nil {
 		t.Fatal(err)
 	}

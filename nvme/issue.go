@@ -1,12 +1,14 @@
 package nvme
 
 import (
+	"errors"
+
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // issue turns waiting tasks into commands, in order, as far as the credit goes, and
-// sends them with one doorbell a lane.
+// sends them with one doorbell for each I/O queue.
 func (q *queue) issue() {
 	for (q.current != nil || q.begin()) && q.advance(q.current) {
 		t := q.current
@@ -14,10 +16,10 @@ func (q *queue) issue() {
 			q.endAttempt(t)
 		}
 	}
-	for _, l := range q.lanes {
-		if l.unsent && l.attached {
-			l.unsent = false
-			l.conn.Flush()
+	for _, qp := range q.ioQueues {
+		if qp.unsent && qp.attached {
+			qp.unsent = false
+			qp.conn.Flush()
 		}
 	}
 	if stalled := q.current != nil || q.waiting.Len() > 0 && len(q.usable) > 0; stalled || q.stalledSince != never {
@@ -25,27 +27,30 @@ func (q *queue) issue() {
 	}
 }
 
-// begin makes the first waiting task that can start the current one.
+// begin starts the oldest waiting request that has a path and credit.
 func (q *queue) begin() bool {
 	for q.waiting.Len() > 0 {
 		t := q.waiting.At(0)
 		req := t.req
 		switch {
 		case t.flushing:
-		case req.Op == block.OpFlush && q.view.readOnly:
+		case req.Op > block.OpWriteZeroes:
+			q.finish(q.take(), errors.ErrUnsupported)
+			continue
+		case req.Op == block.OpFlush && q.snapshot.readOnly:
 			// There is nothing of ours to flush, and another's reservation would refuse it.
 			q.finish(q.take(), nil)
 			continue
-		case req.Op != block.OpRead && q.view.unclaimed:
+		case req.Op != block.OpRead && q.snapshot.unclaimed:
 			q.host.demand()
 			return false
-		case len(q.usable) == 0 && q.now < q.view.failAt:
+		case len(q.usable) == 0 && q.now < q.snapshot.failAt:
 			return false
 		case len(q.usable) == 0:
-			q.host.reportFailing(q.view.failure)
-			q.finish(q.take(), q.view.failure)
+			q.host.reportFailing(q.snapshot.failure)
+			q.finish(q.take(), q.snapshot.failure)
 			continue
-		case req.Op != block.OpFlush && req.Offset+req.Length > q.view.size:
+		case req.Op != block.OpFlush && req.Offset+req.Length > q.snapshot.size:
 			q.finish(q.take(), errPastEnd)
 			continue
 		case q.hold(t):
@@ -55,9 +60,9 @@ func (q *queue) begin() bool {
 			t.notBefore = q.now + leastRecheck
 			continue
 		case req.Op == block.OpFlush:
-			q.chooseFlushLanes(t)
+			q.chooseFlushQueues(t)
 		default:
-			if t.lane = q.chooseLane(t); t.lane == nil {
+			if t.ioQueue = q.chooseIOQueue(t); t.ioQueue == nil {
 				return false
 			}
 		}
@@ -67,24 +72,24 @@ func (q *queue) begin() bool {
 	return false
 }
 
-// chooseFlushLanes does not trust controllers to share their caches. But a standby that
+// chooseFlushQueues does not trust controllers to share their caches. But a standby that
 // has cached nothing is left out, so that it cannot delay the flush.
-func (q *queue) chooseFlushLanes(t *task) {
-	t.flushLanes = t.flushLanes[:0]
-	for i, l := range q.usable {
-		if c := l.controller; c.identity.VolatileCache && (i == 0 || c.hasCached.Load()) {
-			t.flushLanes = append(t.flushLanes, l)
+func (q *queue) chooseFlushQueues(t *task) {
+	t.flushQueues = t.flushQueues[:0]
+	for i, qp := range q.usable {
+		if c := qp.controller; c.identity.VolatileCache && (i == 0 || c.hasCached.Load()) {
+			t.flushQueues = append(t.flushQueues, qp)
 		}
 	}
-	t.flushing, t.flushes = true, t.flushLanes
+	t.flushing, t.flushes = true, t.flushQueues
 }
 
-// chooseLane returns nil if the best paths have no credit.
-func (q *queue) chooseLane(t *task) *lane {
-	best := q.usable[:q.view.best]
+// chooseIOQueue returns nil if the best paths have no credit.
+func (q *queue) chooseIOQueue(t *task) *ioQueue {
+	best := q.usable[:q.snapshot.best]
 	if t.avoid != nil {
-		for i, l := range q.usable {
-			if l.controller.path != t.avoid {
+		for i, qp := range q.usable {
+			if qp.controller.path != t.avoid {
 				best = q.usable[i : i+1]
 				break
 			}
@@ -96,13 +101,13 @@ func (q *queue) chooseLane(t *task) *lane {
 	return q.balance(best)
 }
 
-// balance chooses among equal lanes. It returns nil if none has credit.
-func (q *queue) balance(best []*lane) (chosen *lane) {
+// balance chooses among equal I/O queues. It returns nil if none has credit.
+func (q *queue) balance(best []*ioQueue) (chosen *ioQueue) {
 	q.turn++
 	for i := range best {
-		l := best[(q.turn+i)%len(best)]
-		if l.credit() > 0 && (chosen == nil || !q.host.RoundRobin && l.outstanding() < chosen.outstanding()) {
-			chosen = l
+		qp := best[(q.turn+i)%len(best)]
+		if qp.credit() > 0 && (chosen == nil || !q.host.RoundRobin && qp.outstanding() < chosen.outstanding()) {
+			chosen = qp
 		}
 	}
 	return chosen
@@ -121,52 +126,44 @@ func (q *queue) advance(t *task) bool {
 }
 
 // transferCodes is the opcode and the control bits of a read or write.
-func (l *lane) transferCodes(req *block.Request) (opcode uint8, control uint32) {
+func (qp *ioQueue) transferCodes(req *block.Request) (opcode uint8, control uint32) {
 	switch {
 	case req.Op == block.OpRead:
 		return spec.IORead, 0
-	case l.controller.durable(req):
+	case qp.controller.durable(req):
 		return spec.IOWrite, spec.ForceUnitAccess
 	}
 	return spec.IOWrite, 0
 }
 
 func (q *queue) advanceTransfer(t *task, write bool) bool {
-	l := t.lane
+	qp := t.ioQueue
 	if !t.holding && !q.resolve(t, write) {
 		return false
 	}
-	opcode, control := l.transferCodes(t.req)
+	opcode, control := qp.transferCodes(t.req)
 	for t.cursor.left > 0 {
-		cmd := l.prepare(opcode)
+		cmd := qp.prepare(opcode)
 		if cmd == nil {
 			return false
 		}
-		s, whole := l.planner.whole(&t.cursor, write)
-		if whole {
-			cmd.Pieces = cmd.Pieces[:1]
-			cmd.Pieces[0].set(&t.cursor.pieces[0])
-		} else {
-			s = l.planner.next(t.cursor, write)
-			cmd.Pieces = t.cursor.take(cmd.Pieces, s.length)
-		}
+		s := qp.planner.next(t.cursor, write)
+		cmd.Pieces = t.cursor.take(cmd.Pieces, s.length)
 		cmd.Transfer, cmd.ToTarget, cmd.Length, cmd.reason = s.transfer, write, s.length, s.reason
-		cmd.entry().SetRange(l.blocks(t.req.Offset+t.issued), uint32(l.blocks(uint64(s.length))), control)
-		if !q.submit(l, cmd, t) {
+		cmd.entry().SetRange(qp.blocks(t.req.Offset+t.issued), uint32(qp.blocks(uint64(s.length))), control)
+		if !q.submit(qp, cmd, t) {
 			return false
 		}
-		if t.issued += uint64(s.length); s.length == t.cursor.left {
-			break
-		}
+		t.issued += uint64(s.length)
 		t.cursor = t.cursor.advance(s.length)
 	}
 	return true
 }
 
 func (q *queue) resolve(t *task, write bool) bool {
-	pieces, ok := t.lane.conn.Resolve(t.resolved[:0], t.req.Segments, write)
+	pieces, ok := t.ioQueue.conn.Resolve(t.resolved[:0], t.req.Segments, write)
 	if !ok {
-		t.lane.blocked = true
+		t.ioQueue.blocked = true
 		return false
 	}
 	t.resolved, t.holding = pieces, true
@@ -183,18 +180,18 @@ func (q *queue) resolve(t *task, write bool) bool {
 
 // advanceRange is for discards and zeroings.
 func (q *queue) advanceRange(t *task, discard bool) bool {
-	l, c := t.lane, t.lane.controller
+	qp, c := t.ioQueue, t.ioQueue.controller
 	opcode, most := uint8(spec.IOWriteZeroes), c.zeroesBytes
 	if discard {
 		opcode, most = spec.IODataset, c.discardBytes
 	}
 	for t.issued < t.req.Length {
-		cmd := l.prepare(opcode)
+		cmd := qp.prepare(opcode)
 		if cmd == nil {
 			return false
 		}
 		length := min(t.req.Length-t.issued, most)
-		lba, blocks := l.blocks(t.req.Offset+t.issued), uint32(l.blocks(length))
+		lba, blocks := qp.blocks(t.req.Offset+t.issued), uint32(qp.blocks(length))
 		switch {
 		case discard:
 			cmd.entry().SetDiscard(&cmd.discard, lba, blocks)
@@ -205,7 +202,7 @@ func (q *queue) advanceRange(t *task, discard bool) bool {
 		default:
 			cmd.entry().SetRange(lba, blocks, 0)
 		}
-		if !q.submit(l, cmd, t) {
+		if !q.submit(qp, cmd, t) {
 			return false
 		}
 		t.issued += length
@@ -215,19 +212,19 @@ func (q *queue) advanceRange(t *task, discard bool) bool {
 
 func (q *queue) advanceFlush(t *task) bool {
 	for ; len(t.flushes) > 0; t.flushes = t.flushes[1:] {
-		l := t.flushes[0]
-		if !l.attached {
+		qp := t.flushes[0]
+		if !qp.attached {
 			if t.failure == nil {
 				t.failure = errLost
 			}
 			return true
 		}
-		cmd := l.prepare(spec.IOFlush)
-		if cmd == nil || !q.submit(l, cmd, t) {
+		cmd := qp.prepare(spec.IOFlush)
+		if cmd == nil || !q.submit(qp, cmd, t) {
 			return false
 		}
 		// Nothing has been sent yet, so the flush covers every write that set the mark.
-		cmd.cleans = l.controller.beginCleaning()
+		cmd.cleans = qp.controller.beginCleaning()
 		if g := t.group; g != nil {
 			g.sent, g.next = t, nil
 		}
@@ -236,13 +233,13 @@ func (q *queue) advanceFlush(t *task) bool {
 }
 
 // submit hands over the command that prepare returned.
-func (q *queue) submit(l *lane, cmd *command, t *task) bool {
-	if !l.conn.Submit(&cmd.Command) {
-		l.blocked = true
+func (q *queue) submit(qp *ioQueue, cmd *command, t *task) bool {
+	if !qp.conn.Submit(&cmd.Command) {
+		qp.blocked = true
 		return false
 	}
-	l.free.Pop()
-	cmd.task, cmd.start, cmd.deadline, l.unsent = t, t.issued, after(q.now, q.timeout(t)), true
+	qp.free.Pop()
+	cmd.task, cmd.start, cmd.deadline, qp.unsent = t, t.issued, after(q.now, q.timeout(t)), true
 	q.nextDeadline = min(q.nextDeadline, cmd.deadline)
 	t.open++
 	return true

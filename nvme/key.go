@@ -9,7 +9,7 @@ import (
 
 	"github.com/google/uuid"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // key is a reservation key. Sidecars of all releases read each other's, so this

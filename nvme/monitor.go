@@ -7,7 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 const (
@@ -20,37 +20,37 @@ const (
 )
 
 // monitor follows a live controller's events, and returns why it ended.
-func (p *path) monitor(s *session, c *controller) error {
+func (p *path) monitor(aq *adminQueue, c *controller) error {
 	h := p.host
-	s.interrupted = func() error {
+	aq.interrupted = func() error {
 		if lost := h.lossOf(c); lost != nil {
 			return lost
 		}
 		return p.leaving()
 	}
-	event := &s.calls[callEvent]
+	event := &aq.calls[callEvent]
 	listening := c.identity.Events&(spec.EventNamespace|spec.EventANA) != 0
 	var events eventState
 	for changingSince, checked := never, h.sys.Now(); ; {
 		if listening && event.conn == nil {
-			s.start(callEvent, s.admin, spec.Admin(spec.AdminAsyncEvent, 0), nil)
+			aq.start(callEvent, aq.admin, spec.Admin(spec.AdminAsyncEvent, 0), nil)
 		}
 		due := checked + h.recheckTime(c)
-		err := s.await(max(due-h.sys.Now(), 0), func() bool { return event.over || events.logUnread || h.isDoubted(c) })
-		if err != nil && (s.broken != nil || !errors.As(err, new(silence))) {
+		err := aq.await(max(due-h.sys.Now(), 0), func() bool { return event.over || events.logUnread || h.needsRevalidation(c) })
+		if err != nil && (aq.broken != nil || !errors.As(err, new(silence))) {
 			return err
 		}
-		dismissed, err := p.takeEvent(s, c, &events, h.sys.Now() < due)
+		dismissed, err := p.takeEvent(aq, c, &events, h.sys.Now() < due)
 		if dismissed {
 			// A check now would leave I/O flowing with no event request outstanding.
-			err = s.pause(leastRecheck)
+			err = aq.pause(leastRecheck)
 		}
 		if err != nil {
 			return err
 		} else if dismissed {
 			continue
 		}
-		ana, err := p.recheck(s, c)
+		ana, err := p.recheck(aq, c)
 		if err != nil {
 			return err
 		}
@@ -59,7 +59,7 @@ func (p *path) monitor(s *session, c *controller) error {
 		} else if changingSince = min(changingSince, h.sys.Now()); h.sys.Now()-changingSince > 2*max(c.identity.ANAChangeTime, time.Second) {
 			return errors.New("its ANA state has been changing for twice as long as it promised")
 		}
-		if err := s.pause(min(leastRecheck<<min(events.refusals, 8), recheckUnusable)); err != nil {
+		if err := aq.pause(min(leastRecheck<<min(events.refusals, 8), recheckUnusable)); err != nil {
 			return err
 		}
 		checked = h.sys.Now()
@@ -75,14 +75,14 @@ type eventState struct {
 
 // takeEvent acts on a completed event request, if there is one. It dismisses another
 // namespace's event, if it may: the controller is then back in use without a check.
-func (p *path) takeEvent(s *session, c *controller, events *eventState, mayDismiss bool) (dismissed bool, err error) {
+func (p *path) takeEvent(aq *adminQueue, c *controller, events *eventState, mayDismiss bool) (dismissed bool, err error) {
 	mayDismiss = mayDismiss && !events.logUnread && listsEveryChange(c.identity)
-	if event := &s.calls[callEvent]; event.over {
+	if event := &aq.calls[callEvent]; event.over {
 		const notice, namespaceChanged = 2, 0
 		var result uint64
 		if result, err = event.finish(); err == nil && result&7 == notice && result>>8&0xff == namespaceChanged {
 			// Another disk may have taken this one's number.
-			p.host.doubtForEvent(c)
+			p.host.revalidateForEvent(c)
 			events.logUnread = true
 		}
 	} else if !events.logUnread {
@@ -90,7 +90,7 @@ func (p *path) takeEvent(s *session, c *controller, events *eventState, mayDismi
 	}
 	if err == nil && events.logUnread {
 		var changed []byte
-		changed, err = s.readLog(spec.LogChangedNamespaces, 0, 0, spec.ChangedNamespacesBytes)
+		changed, err = aq.readLog(spec.LogChangedNamespaces, 0, 0, spec.ChangedNamespacesBytes)
 		events.logUnread = err != nil
 		dismissed = mayDismiss && spec.ListsOnlyOthers(changed, c.ns.id) && p.host.dismissEvent(c)
 	}
@@ -105,20 +105,20 @@ func (p *path) takeEvent(s *session, c *controller, events *eventState, mayDismi
 }
 
 // recheck reads the namespace and its ANA state again.
-func (p *path) recheck(s *session, c *controller) (spec.ANAState, error) {
+func (p *path) recheck(aq *adminQueue, c *controller) (spec.ANAState, error) {
 	h := p.host
 	h.mu.Lock()
-	doubts := c.doubts
+	revalidations := c.revalidations
 	h.mu.Unlock()
-	ns, absent := s.selectNamespace(selector{volume: s.Volume, nsid: c.ns.id, last: storedVolume{NamespaceID: c.ns.id}})
+	ns, absent := aq.selectNamespace(selector{volume: aq.Volume, nsid: c.ns.id, last: storedVolume{NamespaceID: c.ns.id}})
 	if absent == nil {
 		absent = ns.mustBe(c.ns)
 	}
 	switch {
 	case absent == nil && ns.id != c.ns.id:
-		h.change(func() { h.doubtOthers(p) })
+		h.change(func() { h.revalidateOthers(p) })
 		return 0, fmt.Errorf("the volume has moved from namespace ID %d to %d", c.ns.id, ns.id)
-	case absent == nil && ns.WriteExclusive != c.ns.WriteExclusive && s.mayReserve():
+	case absent == nil && ns.WriteExclusive != c.ns.WriteExclusive && aq.mayReserve():
 		return 0, errors.New("the namespace's reservations were turned on or off")
 	}
 	if absent != nil && !errors.As(absent, new(unusable)) {
@@ -127,13 +127,13 @@ func (p *path) recheck(s *session, c *controller) (spec.ANAState, error) {
 	if absent != nil {
 		ns = c.ns
 	}
-	ana, err := s.readANA(ns.ANAGroup)
+	ana, err := aq.readANA(ns.ANAGroup)
 	if err != nil {
 		return 0, fmt.Errorf("read the ANA state: %w", err)
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	suspect := c.doubted || c.ana != ana || h.unconfirmed()
+	suspect := c.unvalidated || c.ana != ana || h.unconfirmed()
 	if suspect || absent == nil && c.absent != nil {
 		h.checkReservation(c)
 	}
@@ -145,7 +145,7 @@ func (p *path) recheck(s *session, c *controller) (spec.ANAState, error) {
 	case absent != nil && c.absent == nil:
 		p.log.Error("the namespace is gone", zap.Error(absent))
 		c.since, changed = h.sys.Now(), true
-		h.doubtOthers(p)
+		h.revalidateOthers(p)
 	case absent == nil && c.absent != nil:
 		p.log.Info("the namespace is back")
 		changed = true
@@ -153,7 +153,7 @@ func (p *path) recheck(s *session, c *controller) (spec.ANAState, error) {
 	if p.probation != 0 && h.sys.Now() >= p.probation {
 		p.probation, changed = 0, true
 	}
-	if c.doubted, c.ana, c.absent = c.doubts != doubts, ana, absent; absent == nil {
+	if c.unvalidated, c.ana, c.absent = c.revalidations != revalidations, ana, absent; absent == nil {
 		c.size = ns.Size
 	}
 	if changed {
@@ -171,28 +171,28 @@ func (h *Host) recheckTime(c *controller) time.Duration {
 	return recheckUnusable
 }
 
-func (h *Host) isDoubted(c *controller) bool {
+func (h *Host) needsRevalidation(c *controller) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return c.doubted
+	return c.unvalidated
 }
 
-// doubt takes a controller out of use until its control loop has checked it.
-func (h *Host) doubt(c *controller) {
+// revalidate takes a controller out of use until its control loop has checked it.
+func (h *Host) revalidate(c *controller) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if c.eventOnly = false; !c.doubted && c.lost == nil {
-		c.doubt()
+	if c.eventOnly = false; !c.unvalidated && c.lost == nil {
+		c.revalidate()
 		h.publish()
 	}
 }
 
-// doubtForEvent is doubt for a namespace event. dismissEvent can undo it.
-func (h *Host) doubtForEvent(c *controller) {
+// revalidateForEvent is revalidate for a namespace event. dismissEvent can undo it.
+func (h *Host) revalidateForEvent(c *controller) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if c.eventOnly = false; !c.doubted && c.lost == nil {
-		c.doubt()
+	if c.eventOnly = false; !c.unvalidated && c.lost == nil {
+		c.revalidate()
 		c.eventOnly = true
 		h.publish()
 	}
@@ -205,24 +205,24 @@ func (h *Host) dismissEvent(c *controller) bool {
 	if !c.eventOnly {
 		return false
 	}
-	c.doubted, c.eventOnly = false, false
+	c.unvalidated, c.eventOnly = false, false
 	h.publish()
 	return true
 }
 
-// doubt needs Host.mu. A check that is under way does not count.
-func (c *controller) doubt() {
-	c.doubted, c.eventOnly = true, false
-	c.doubts++
+// revalidate needs Host.mu. A check that is under way does not count.
+func (c *controller) revalidate() {
+	c.unvalidated, c.eventOnly = true, false
+	c.revalidations++
 	c.path.sleeper.Wake()
 }
 
-// doubtOthers is for a path that has found the namespace missing or replaced. The
+// revalidateOthers is for a path that has found the namespace missing or replaced. The
 // others may not have heard. It needs h.mu.
-func (h *Host) doubtOthers(p *path) {
+func (h *Host) revalidateOthers(p *path) {
 	for _, other := range h.paths {
 		if c := other.controller; other != p && c != nil && c.lost == nil {
-			c.doubt()
+			c.revalidate()
 		}
 	}
 }

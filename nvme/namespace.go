@@ -7,7 +7,7 @@ import (
 
 	"github.com/google/uuid"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // namespace is a namespace as one controller describes it.
@@ -30,35 +30,35 @@ func (u unusable) Unwrap() error { return u.error }
 var errOtherNamespace = errors.New("not the namespace that was opened")
 
 // findNamespace describes namespace id, or the only one if that is 0.
-func (s *session) findNamespace(id uint32) (namespace, error) {
+func (aq *adminQueue) findNamespace(id uint32) (namespace, error) {
 	if id == 0 {
-		ids, err := s.listNamespaces()
+		ids, err := aq.listNamespaces()
 		switch {
 		case err != nil:
 			return namespace{}, err
 		case len(ids) == 0:
-			return namespace{}, unusable{fmt.Errorf("subsystem %s has no namespace; enable one on the target", s.Subsystem)}
+			return namespace{}, unusable{fmt.Errorf("subsystem %s has no namespace; enable one on the target", aq.Subsystem)}
 		case len(ids) > 1:
-			return namespace{}, unusable{fmt.Errorf("subsystem %s has several namespaces (%s); name one at the end of the URL, as in /%d", s.Subsystem, listed(ids), ids[0])}
+			return namespace{}, unusable{fmt.Errorf("subsystem %s has several namespaces (%s); name one at the end of the URL, as in /%d", aq.Subsystem, listed(ids), ids[0])}
 		}
 		id = ids[0]
 	}
-	ns, err := s.describeNamespace(id)
+	ns, err := aq.describeNamespace(id)
 	if !errors.Is(err, spec.ErrInactive) {
 		return ns, err
 	}
-	ids, err := s.listNamespaces()
+	ids, err := aq.listNamespaces()
 	if err != nil {
 		return namespace{}, err
 	}
-	return namespace{}, unusable{fmt.Errorf("subsystem %s has no namespace %d (it has %s); correct the URL, or enable the namespace on the target", s.Subsystem, id, listed(ids))}
+	return namespace{}, unusable{fmt.Errorf("subsystem %s has no namespace %d (it has %s); correct the URL, or enable the namespace on the target", aq.Subsystem, id, listed(ids))}
 }
 
-func (s *session) listNamespaces() ([]uint32, error) {
+func (aq *adminQueue) listNamespaces() ([]uint32, error) {
 	const perPage, most = spec.IdentifyBytes / 4, 1 << 16
 	var ids []uint32
 	for last := uint32(0); len(ids) < most; last = ids[len(ids)-1] {
-		data, err := s.identify(spec.IdentifyActiveList, last)
+		data, err := aq.identify(spec.IdentifyActiveList, last)
 		if err != nil {
 			return nil, fmt.Errorf("list the namespaces: %w", err)
 		}
@@ -67,7 +67,7 @@ func (s *session) listNamespaces() ([]uint32, error) {
 			return ids, nil
 		}
 	}
-	return nil, fmt.Errorf("subsystem %s lists over %d namespaces; name one by its ID", s.Subsystem, most)
+	return nil, fmt.Errorf("subsystem %s lists over %d namespaces; name one by its ID", aq.Subsystem, most)
 }
 
 func listed(ids []uint32) string {
@@ -82,15 +82,15 @@ func listed(ids []uint32) string {
 	return text
 }
 
-func (s *session) describeNamespace(id uint32) (namespace, error) {
+func (aq *adminQueue) describeNamespace(id uint32) (namespace, error) {
 	ns := namespace{id: id}
-	data, err := s.identifyNamespace(spec.IdentifyNamespace, id)
+	data, err := aq.identifyNamespace(spec.IdentifyNamespace, id)
 	if err != nil {
 		return ns, err
 	}
 	if ns.Namespace, err = spec.ParseNamespace(data); err == nil {
 		// Controllers older than NVMe 1.3 have no descriptors.
-		if data, err = s.identifyNamespace(spec.IdentifyDescriptors, id); optional(err) != nil {
+		if data, err = aq.identifyNamespace(spec.IdentifyDescriptors, id); optional(err) != nil {
 			return ns, err
 		} else if err == nil {
 			err = ns.ParseDescriptors(data)
@@ -110,17 +110,17 @@ func (s *session) describeNamespace(id uint32) (namespace, error) {
 	if err != nil {
 		return ns, unusable{fmt.Errorf("cannot serve namespace %d: %w", id, err)}
 	}
-	if ns.name = s.nameOf(ns); ns.volumeID() == "" {
-		ns.onlyAt = s.dialer.Transport() + " " + s.dialer.Address()
+	if ns.name = aq.nameOf(ns); ns.volumeID() == "" {
+		ns.onlyAt = aq.dialer.Transport() + " " + aq.dialer.Address()
 	}
-	ns.identity = fmt.Sprintf("nvme %s %s %d", s.Subsystem, ns.name, ns.BlockSize)
+	ns.identity = fmt.Sprintf("nvme %s %s %d", aq.Subsystem, ns.name, ns.BlockSize)
 	return ns, nil
 }
 
 // identifyNamespace returns spec.ErrInactive for a namespace that is not there.
 // Linux's target calls a disabled one a path error.
-func (s *session) identifyNamespace(structure, id uint32) ([]byte, error) {
-	data, err := s.identify(structure, id)
+func (aq *adminQueue) identifyNamespace(structure, id uint32) ([]byte, error) {
+	data, err := aq.identify(structure, id)
 	var status spec.Status
 	switch {
 	case errors.As(err, &status) && (status.Code() == spec.StatusInvalidNamespace || status.PathRelated()):
@@ -132,7 +132,7 @@ func (s *session) identifyNamespace(structure, id uint32) ([]byte, error) {
 }
 
 // nameOf is the namespace's best identifier.
-func (s *session) nameOf(ns namespace) string {
+func (aq *adminQueue) nameOf(ns namespace) string {
 	switch {
 	case ns.UUID != [16]byte{}:
 		return "uuid." + uuid.UUID(ns.UUID).String()
@@ -141,7 +141,7 @@ func (s *session) nameOf(ns namespace) string {
 	case ns.EUI64 != [8]byte{}:
 		return fmt.Sprintf("eui.%x", ns.EUI64)
 	}
-	return fmt.Sprintf("serial.%s.%d", s.identity.Serial, ns.id)
+	return fmt.Sprintf("serial.%s.%d", aq.identity.Serial, ns.id)
 }
 
 // mustBe compares every identifier with those of the namespace that was opened.

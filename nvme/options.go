@@ -13,8 +13,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/dhchap"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/dhchap"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // Defaults for [Options].
@@ -126,7 +126,7 @@ type settings struct {
 // mayReserve tells whether the options ask for a single writer.
 func (o *Options) mayReserve() bool { return o.SingleWriter != SingleWriterOff && !o.ReadOnly }
 
-func (o Options) settle() (*settings, error) {
+func (o Options) resolve() (*settings, error) {
 	o.Queues, o.QueueSize = cmp.Or(o.Queues, 1), cmp.Or(o.QueueSize, DefaultQueueSize)
 	o.KeepAlive, o.IOTimeout = cmp.Or(o.KeepAlive, DefaultKeepAlive), cmp.Or(o.IOTimeout, DefaultIOTimeout)
 	o.ReconnectDelay = cmp.Or(o.ReconnectDelay, DefaultReconnectDelay)
@@ -145,7 +145,7 @@ func (o Options) settle() (*settings, error) {
 // Check reports what Open would refuse in the options themselves.
 func (o Options) Check() error {
 	o.Logger = nil
-	_, err := o.settle()
+	_, err := o.resolve()
 	return err
 }
 

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 )
 
 // takeoverLimit() covers a challenge, and a fence where the target does not drain.
@@ -242,7 +242,7 @@ func TestProtectionFollowsTheTarget(t *testing.T) {
 func TestATargetThatInsistsOnTheMachinesHostID(t *testing.T) {
 	b := newVolume(t, faketarget.SPDK, faketarget.Namespace{Reservations: true})
 	n := b.node("a", 2)
-	machine, _ := n.options.settle()
+	machine, _ := n.options.resolve()
 	b.subsystem.OnlyHostID = machine.hostID
 	n.start(block.Client{}).writes('a')
 	if holder, _ := b.ns.Holder(); holder.HostID != machine.hostID || n.host.Status().LateWrites != LateWritesTimer {

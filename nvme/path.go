@@ -99,11 +99,11 @@ func (p *path) liveOnce() time.Duration {
 }
 
 // connect makes one attempt, which starts again whenever the host ID has changed.
-func (p *path) connect() (*session, *controller, error) {
+func (p *path) connect() (*adminQueue, *controller, error) {
 	h := p.host
 	for p.lookForOwn(); ; {
 		h.mu.Lock()
-		s := &session{settings: h.settings, sys: h.sys, dialer: p.dialer, sleeper: p.sleeper, interrupted: p.leaving, initiator: h.initiator}
+		s := &adminQueue{settings: h.settings, sys: h.sys, dialer: p.dialer, sleeper: p.sleeper, interrupted: p.leaving, initiator: h.initiator}
 		h.mu.Unlock()
 		c, err := p.setUp(s)
 		if err == nil {
@@ -118,18 +118,18 @@ func (p *path) connect() (*session, *controller, error) {
 	}
 }
 
-func (p *path) setUp(s *session) (*controller, error) {
+func (p *path) setUp(aq *adminQueue) (*controller, error) {
 	h := p.host
-	if err := s.open(func(string) {}); err != nil {
+	if err := aq.open(func(string) {}); err != nil {
 		return nil, err
 	}
 	want, workers := h.wanted()
-	c, err := s.newController(want)
+	c, err := aq.newController(want)
 	if err != nil {
 		return nil, err
 	}
 	c.path = p
-	err = s.connectQueues(h, c, workers)
+	err = aq.connectQueues(h, c, workers)
 	if err == nil {
 		err = h.admit(c)
 	}
@@ -152,31 +152,31 @@ func (p *path) reportFailure(err error) {
 			p.log.Warn("cannot connect; retrying", zap.Error(err))
 		}
 		if news && errors.As(err, new(unusable)) {
-			h.doubtOthers(p)
+			h.revalidateOthers(p)
 		}
 		p.problem, p.tried = err, true
 	})
 }
 
 // tearDown follows the steps in the package comment.
-func (p *path) tearDown(s *session, c *controller, cause error) {
+func (p *path) tearDown(aq *adminQueue, c *controller, cause error) {
 	h := p.host
 	h.lose(c, cause)
 	for h.attached(c) {
 		p.sleeper.Sleep(never)
 	}
 	if errors.Is(cause, errNewHostID) {
-		c.flushBeforeClosing(s)
+		c.flushBeforeClosing(aq)
 	}
-	s.control, s.idle = nil, nil
+	aq.control, aq.idle = nil, nil
 	if err := c.closeQueues(); err != nil {
 		p.log.Error("the adapter failed to close a queue; unless it was removed, reset it, since it may still reach guest memory", zap.Error(err))
 	}
 	// Requests that wait for this teardown must not wait for a silent target too.
 	if errors.Is(cause, errLeaving) && !c.unanswered {
-		s.shutDown()
+		aq.shutDown()
 	}
-	s.close()
+	aq.close()
 	// Only now has the target heard the last of us.
 	h.raiseFences(c)
 }

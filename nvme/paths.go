@@ -111,7 +111,7 @@ func (h *Host) admit(c *controller) (err error) {
 		p.connects++
 		h.checkReservation(c)
 		p.log.Info("connected", zap.Uint16("controller", c.number), zap.Uint32("namespace", c.ns.id),
-			zap.Stringer("ana", c.ana), zap.Int("queues", h.info.MaxQueues), zap.Int("depth", len(c.lanes[0].commands)),
+			zap.Stringer("ana", c.ana), zap.Int("queues", h.info.MaxQueues), zap.Int("depth", len(c.ioQueues[0].commands)),
 			zap.Stringer("host_id", c.hostID), zap.Bool("reservations", c.reserves), zap.String("durability", c.durability()))
 	})
 	return err
@@ -155,8 +155,8 @@ func (h *Host) vet(c *controller) error {
 // define makes the first controller's namespace the disk. It needs h.mu.
 func (h *Host) define(c *controller) {
 	ns, last := c.ns, h.volume
-	h.ns, h.info = &ns, c.info(len(c.lanes))
-	h.queues = make([]*queue, len(c.lanes))
+	h.ns, h.info = &ns, c.info(len(c.ioQueues))
+	h.queues = make([]*queue, len(c.ioQueues))
 	h.volume = storedVolume{h.Subsystem, ns.id, ns.volumeID()}
 	if ns.volumeID() == "" {
 		h.Logger.Warn("the namespace has no UUID, NGUID or EUI-64, so another disk in its place would go unnoticed; give it an identifier on the target")
@@ -203,7 +203,7 @@ func (h *Host) lossOf(c *controller) error {
 func (h *Host) attached(c *controller) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return slices.ContainsFunc(c.lanes, func(l *lane) bool { return l.attached })
+	return slices.ContainsFunc(c.ioQueues, func(l *ioQueue) bool { return l.attached })
 }
 
 func (h *Host) hasQueues() bool {

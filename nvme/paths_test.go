@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 )
 
 // wantPath checks which link carries a read.
@@ -48,7 +48,7 @@ func TestPathPreference(t *testing.T) {
 }
 
 func TestBalancing(t *testing.T) {
-	for _, way := range []string{"express", "refused", "scattered"} {
+	for _, way := range []string{"fast", "refused", "scattered"} {
 		for roundRobin, want := range map[bool]int{false: 19, true: 10} {
 			b := newBed(t, "rdma", "rdma")
 			b.options.RoundRobin = roundRobin

@@ -65,27 +65,6 @@ type step struct {
 	reason   CopyReason // of a Copy
 }
 
-// whole is a short cut to next's answer for the usual request: one piece that
-// one command moves in place.
-func (p *planner) whole(c *cursor, toTarget bool) (s step, ok bool) {
-	piece, n := &c.pieces[0], c.left
-	if len(piece.Data) != n || c.skip != 0 || piece.Copy != NoCopy || piece.WholePages || n > p.transferBytes {
-		return s, false
-	}
-	if toTarget && p.fitsCapsule(n) {
-		return step{transfer: Capsule, length: n}, true
-	}
-	return step{transfer: Direct, length: n}, p.DirectBytes == 0 || n <= p.DirectBytes
-}
-
-func (p *planner) fitsCapsule(n int) bool { return n <= p.CapsuleBytes && p.CapsuleParts > 0 }
-
-// set copies field by field. A plain assignment would read fresh fields in wider
-// loads, which wait until those have reached the cache.
-func (p *Piece) set(from *Piece) {
-	p.Data, p.Addr, p.Key, p.Copy, p.WholePages = from.Data, from.Addr, from.Key, from.Copy, from.WholePages
-}
-
 // next plans the command at c, which has bytes left.
 func (p *planner) next(c cursor, toTarget bool) step {
 	best := p.inPlace(c, toTarget)

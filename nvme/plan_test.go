@@ -128,29 +128,6 @@ func TestPlanCoversEveryByteOnceWithinTheLimits(t *testing.T) {
 	}
 }
 
-func TestPlanShortCutAgreesWithThePlanner(t *testing.T) {
-	taken := map[Transfer]int{}
-	for seed := range uint64(20000) {
-		r := rand.New(rand.NewPCG(seed, 1))
-		p, toTarget := randomPlanner(r), r.IntN(2) == 0
-		length := p.blockBytes * (1 + r.IntN(oneOf(r, 1, 4, 40)))
-		c := cursor{pieces: randomPieces(r, length), left: length}
-		if r.IntN(4) == 0 && length > p.blockBytes {
-			c = c.advance(p.blockBytes)
-		}
-		if s, ok := p.whole(&c, toTarget); ok {
-			var piece Piece
-			piece.set(&c.pieces[0])
-			if taken[s.transfer]++; s != p.next(c, toTarget) || !reflect.DeepEqual(c.take(nil, s.length), []Piece{piece}) {
-				t.Fatalf("seed %d: %+v: the short cut gives %+v, the planner %+v", seed, p, s, p.next(c, toTarget))
-			}
-		}
-	}
-	if taken[Direct] < 100 || taken[Capsule] < 100 {
-		t.Errorf("the seeds hardly take the short cut: %v", taken)
-	}
-}
-
 func TestPlanNeverCopiesPagesUnlessThatIsCheaper(t *testing.T) {
 	for seed := range uint64(2000) {
 		r := rand.New(rand.NewPCG(seed, 1))

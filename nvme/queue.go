@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/fifo"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
 )
 
 // cancelTime is what a canceled command gets, before its controller is dropped to
@@ -20,8 +20,8 @@ const clientCheckEvery = 50 * time.Millisecond
 
 var errUnanswered = errors.New("a ring had to stop while its commands were unanswered")
 
-// queue is a worker's side of the host. A request goes through it the express way,
-// or as a task:
+// queue is a worker's side of the host. Each open request is a task, which moves on
+// like this:
 //
 //	waiting ─▶ current ─▶ commands outstanding ─▶ over ─▶ done
 //	 ▲   └─▶ held ◀────────────────────────────────┤
@@ -32,11 +32,11 @@ type queue struct {
 	waiter block.Waiter
 	tally  *tally
 
-	view   *view
-	lanes  []*lane // attached, or lost and not closed yet
-	usable []*lane // in the order of view.usable
-	turn   int     // for equal paths
-	now    instant // read once a batch
+	snapshot *snapshot
+	ioQueues []*ioQueue // attached, or lost and not closed yet
+	usable   []*ioQueue // in the order of snapshot.usable
+	turn     int        // for equal paths
+	now      instant    // read once a batch
 
 	tasks   []*task
 	spare   []*task
@@ -47,8 +47,7 @@ type queue struct {
 	done    fifo.Queue[*block.Request]
 	replays []replayResult // of those that are done
 
-	expressed int // commands without a task
-	others    []*block.Request
+	slow []*block.Request // what the fast path has left of a batch
 
 	nextRelease  instant // of a held task
 	nextDeadline instant // of a command; it may be early
@@ -75,9 +74,9 @@ func (h *Host) OpenQueue(w block.Waiter) (block.Queue, error) {
 	return q, nil
 }
 
-func (q *queue) idle() bool { return q.expressed == 0 && len(q.spare) == len(q.tasks) }
+func (q *queue) idle() bool { return len(q.spare) == len(q.tasks) }
 
-// Submit reads the view after the requests were fetched, so a write that the guest
+// Submit reads the snapshot after the requests were fetched, so a write that the guest
 // made after a replay completed always meets that replay's fence.
 func (q *queue) Submit(reqs []*block.Request) {
 	if len(reqs) == 0 {
@@ -86,8 +85,7 @@ func (q *queue) Submit(reqs []*block.Request) {
 	q.now = q.host.sys.Now()
 	q.refresh()
 	q.checkClient()
-	reqs = q.express(reqs)
-	for _, req := range reqs {
+	for _, req := range q.postFast(reqs) {
 		t := q.newTask(req)
 		if req.Flags&block.Replay != 0 && req.Op.Modifies() {
 			t.owner = q.host.noteReplay(req.Offset, req.Length)
@@ -95,11 +93,6 @@ func (q *queue) Submit(reqs []*block.Request) {
 		q.waiting.Push(t)
 	}
 	q.refresh()
-	if len(reqs) > 1 && len(q.usable) > 0 {
-		if conn, ok := q.usable[0].conn.(Prefetcher); ok {
-			conn.Prefetch(reqs)
-		}
-	}
 	q.issue()
 }
 
@@ -121,7 +114,7 @@ func (q *queue) checkClient() {
 	if q.now < q.nextCheck {
 		return
 	}
-	if q.nextCheck = q.now + clientCheckEvery; q.view.gone != nil && q.view.gone() {
+	if q.nextCheck = q.now + clientCheckEvery; q.snapshot.gone != nil && q.snapshot.gone() {
 		q.host.noteHangUp()
 		q.refresh()
 	}
@@ -129,9 +122,9 @@ func (q *queue) checkClient() {
 
 func (q *queue) work() {
 	q.now = q.host.sys.Now()
-	for _, l := range q.lanes {
-		if l.busy() {
-			q.reap(l)
+	for _, qp := range q.ioQueues {
+		if qp.busy() {
+			q.reap(qp)
 		}
 	}
 	if q.now >= q.nextDeadline {
@@ -141,7 +134,7 @@ func (q *queue) work() {
 	q.refresh()
 	q.checkClient()
 	for _, t := range q.over {
-		q.settle(t)
+		q.finishAttempt(t)
 	}
 	q.over = q.over[:0]
 	if q.now >= q.nextRelease {
@@ -153,27 +146,26 @@ func (q *queue) work() {
 }
 
 func (q *queue) Arm() time.Duration {
-	if q.done.Len() > 0 || len(q.over) > 0 || q.view != q.host.view.Load() {
+	if q.done.Len() > 0 || len(q.over) > 0 || q.snapshot != q.host.snapshot.Load() {
 		return 0
 	}
 	if q.idle() {
 		return block.Forever
 	}
-	for _, l := range q.lanes {
-		if l.busy() && !l.conn.Arm() {
+	for _, qp := range q.ioQueues {
+		if qp.busy() && !qp.conn.Arm() {
 			return 0
 		}
 	}
 	due := min(q.nextRelease, q.nextDeadline, q.nextSurvey)
 	if len(q.usable) == 0 && q.waiting.Len() > 0 {
-		due = min(due, q.view.failAt)
+		due = min(due, q.snapshot.failAt)
 	}
 	return max(due-q.host.sys.Now(), 0)
 }
 
 func (q *queue) Cancel(match func(*block.Request) bool) {
 	q.now = q.host.sys.Now()
-	q.giveTasks()
 	for _, t := range q.tasks {
 		if t.req != nil && t.group == nil && match(t.req) {
 			t.canceled = true
@@ -195,9 +187,9 @@ func (q *queue) Cancel(match func(*block.Request) bool) {
 			q.waiting.Push(t)
 		}
 	}
-	for _, l := range q.lanes {
-		for i := range l.commands {
-			if cmd := &l.commands[i]; cmd.task != nil && cmd.task.canceled {
+	for _, qp := range q.ioQueues {
+		for i := range qp.commands {
+			if cmd := &qp.commands[i]; cmd.task != nil && cmd.task.canceled {
 				cmd.deadline = min(cmd.deadline, q.now+cancelTime)
 				q.nextDeadline = min(q.nextDeadline, cmd.deadline)
 			}
@@ -212,24 +204,23 @@ func (q *queue) Close() error {
 	h := q.host
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for _, l := range q.lanes {
-		if l.attached {
-			q.detach(l)
+	for _, qp := range q.ioQueues {
+		if qp.attached {
+			q.detach(qp)
 		}
 	}
 	h.queues[q.index] = nil
 	return nil
 }
 
-// refresh follows the host to its latest view.
+// refresh follows the host to its latest snapshot.
 func (q *queue) refresh() {
-	for q.view != q.host.view.Load() {
-		q.giveTasks()
+	for q.snapshot != q.host.snapshot.Load() {
 		q.chargeWaiting()
-		for _, l := range q.adopt() {
-			q.reclaim(l)
+		for _, qp := range q.adopt() {
+			q.reclaim(qp)
 		}
-		if t := q.current; t != nil && !t.flushing && !slices.Contains(q.usable, t.lane) {
+		if t := q.current; t != nil && !t.flushing && !slices.Contains(q.usable, t.ioQueue) {
 			q.abort(t, errLost)
 		}
 		// Fences may have been narrowed, and a new path means that requests are sent again.
@@ -237,49 +228,49 @@ func (q *queue) refresh() {
 	}
 }
 
-// adopt lets go of lost lanes and takes up new ones. It returns those whose
+// adopt lets go of lost I/O queues and takes up new ones. It returns those whose
 // controller has been closed.
-func (q *queue) adopt() (closed []*lane) {
+func (q *queue) adopt() (closed []*ioQueue) {
 	h := q.host
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	q.view = h.view.Load()
-	q.lanes = slices.DeleteFunc(q.lanes, func(l *lane) bool {
-		if l.attached && l.controller.lost != nil {
-			q.abandon(l)
+	q.snapshot = h.snapshot.Load()
+	q.ioQueues = slices.DeleteFunc(q.ioQueues, func(qp *ioQueue) bool {
+		if qp.attached && qp.controller.lost != nil {
+			q.abandon(qp)
 		}
-		if l.controller.closed {
-			closed = append(closed, l)
+		if qp.controller.closed {
+			closed = append(closed, qp)
 		}
-		return l.controller.closed
+		return qp.controller.closed
 	})
 	clear(q.usable)
 	q.usable = q.usable[:0]
-	for _, c := range q.view.usable {
-		l := c.lanes[q.index]
-		if !l.attached {
-			if err := l.conn.Attach(q.waiter); err != nil {
+	for _, c := range q.snapshot.usable {
+		qp := c.ioQueues[q.index]
+		if !qp.attached {
+			if err := qp.conn.Attach(q.waiter); err != nil {
 				h.loseLocked(c, err)
 				break
 			}
-			l.attached = true
-			q.lanes = append(q.lanes, l)
+			qp.attached = true
+			q.ioQueues = append(q.ioQueues, qp)
 		}
-		q.usable = append(q.usable, l)
+		q.usable = append(q.usable, qp)
 	}
 	return closed
 }
 
-// abandon lists a lost lane's open writes for its control loop. It needs Host.mu.
-func (q *queue) abandon(l *lane) {
-	c := l.controller
-	if t := q.current; t != nil && t.lane == l {
+// abandon lists a lost I/O queue's open writes for its control loop. It needs Host.mu.
+func (q *queue) abandon(qp *ioQueue) {
+	c := qp.controller
+	if t := q.current; t != nil && t.ioQueue == qp {
 		q.abort(t, errLost)
 	}
-	c.unanswered = c.unanswered || l.outstanding() > 0
+	c.unanswered = c.unanswered || qp.outstanding() > 0
 	listed := map[*task]bool{}
-	for i := range l.commands {
-		cmd := &l.commands[i]
+	for i := range qp.commands {
+		cmd := &qp.commands[i]
 		if t := cmd.task; t != nil && cmd.modifies() && !listed[t] {
 			if listed[t] = true; t.owner == 0 {
 				t.owner = q.host.newOwner()
@@ -289,39 +280,38 @@ func (q *queue) abandon(l *lane) {
 			c.unflushed.Store(true)
 		}
 	}
-	q.detach(l)
+	q.detach(qp)
 }
 
 // detach needs Host.mu.
-func (q *queue) detach(l *lane) {
-	l.conn.Detach()
-	l.attached = false
-	l.controller.path.sleeper.Wake()
+func (q *queue) detach(qp *ioQueue) {
+	qp.conn.Detach()
+	qp.attached = false
+	qp.controller.path.sleeper.Wake()
 }
 
-// reclaim ends the commands of a closed lane.
-func (q *queue) reclaim(l *lane) {
-	for i := range l.commands {
-		if cmd := &l.commands[i]; cmd.task != nil {
-			q.complete(l, cmd, errLost)
+// reclaim ends the commands of a closed I/O queue.
+func (q *queue) reclaim(qp *ioQueue) {
+	for i := range qp.commands {
+		if cmd := &qp.commands[i]; cmd.task != nil {
+			q.complete(qp, cmd, errLost)
 		}
 	}
 }
 
 // expire drops the controllers on which a command is overdue.
 func (q *queue) expire() {
-	q.giveTasks()
 	q.nextDeadline = never
-	for _, l := range q.lanes {
-		for i := 0; l.attached && i < len(l.commands); i++ {
-			switch cmd := &l.commands[i]; {
+	for _, qp := range q.ioQueues {
+		for i := 0; qp.attached && i < len(qp.commands); i++ {
+			switch cmd := &qp.commands[i]; {
 			case cmd.task == nil:
 			case cmd.deadline > q.now:
 				q.nextDeadline = min(q.nextDeadline, cmd.deadline)
 			case cmd.task.canceled:
-				q.host.lose(l.controller, errUnanswered)
+				q.host.lose(qp.controller, errUnanswered)
 			default:
-				q.host.lose(l.controller, commandTimeout(q.timeout(cmd.task)))
+				q.host.lose(qp.controller, commandTimeout(q.timeout(cmd.task)))
 			}
 		}
 	}

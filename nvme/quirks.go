@@ -3,7 +3,7 @@ package nvme
 import (
 	"fmt"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // No field of Identify says whether a target keeps the promises below, and some
@@ -47,6 +47,6 @@ func keepsReservations(c spec.Controller, ns namespace) bool {
 // added or removed. Linux's host ignores that list, so nothing else would have shown a fault in it.
 func listsEveryChange(c spec.Controller) bool { return isLinux(c) || spdkRelease(c) >= 2605 }
 
-// showsControllers tells whether [session.lookFor] works. Reservations came to Linux's
+// showsControllers tells whether [adminQueue.lookFor] works. Reservations came to Linux's
 // target after the checks of Connect that this relies on.
 func showsControllers(c spec.Controller) bool { return isLinux(c) && c.Reservations }

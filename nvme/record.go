@@ -65,8 +65,8 @@ type storedFence struct {
 
 func milliseconds(d time.Duration) int64 { return (d + time.Millisecond - 1).Milliseconds() }
 
-// snapshot needs h.mu.
-func (h *Host) snapshot(fences fenceSet) record {
+// buildRecord needs h.mu.
+func (h *Host) buildRecord(fences fenceSet) record {
 	r := record{
 		Version: recordVersion, Boot: h.boot, Run: h.run, Clean: !h.inUse || h.own.claim.State == claimWaiting,
 		FenceTime: milliseconds(h.fenceTime), Fences: []storedFence{}, Volume: h.volume, Claim: h.own.claim,
@@ -185,7 +185,7 @@ func (h *Host) save(change func()) error {
 	defer h.storing.Unlock()
 	h.mu.Lock()
 	change()
-	s := h.snapshot(h.fences)
+	s := h.buildRecord(h.fences)
 	h.mu.Unlock()
 	return h.store(s)
 }

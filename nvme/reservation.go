@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // Sidecars of all releases and settings must agree on these.

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // How long a request is tried again while the target refuses it without Do Not Retry.
@@ -74,7 +74,7 @@ func (t *task) lastingProgress() uint64 {
 	if t.failedOn == nil || hasStatus(t.failure, spec.StatusInvalidNamespace) {
 		return t.progress // the namespace is in doubt
 	}
-	if c := t.lane.controller; t.req.Op.Modifies() && t.req.Op != block.OpDiscard && (c.needsFlush(t.req) || c.staysCached(t.req)) {
+	if c := t.ioQueue.controller; t.req.Op.Modifies() && t.req.Op != block.OpDiscard && (c.needsFlush(t.req) || c.staysCached(t.req)) {
 		return t.progress
 	}
 	done := t.issued
@@ -91,9 +91,9 @@ func (q *queue) classifyStatus(t *task, status spec.Status) (delay time.Duration
 	t.refusals++
 	delay = min(5*time.Millisecond<<min(t.refusals, 8), mostRetryDelay)
 	switch code := status.Code(); {
-	case code == spec.StatusInvalidNamespace, status.PathRelated() && !status.Final(), code == spec.StatusReserved && q.view.reserved:
+	case code == spec.StatusInvalidNamespace, status.PathRelated() && !status.Final(), code == spec.StatusReserved && q.snapshot.reserved:
 		// The control loops find out whether the namespace is gone for good, or taken.
-		if h.doubt(c); t.refusals == 1 {
+		if h.revalidate(c); t.refusals == 1 {
 			delay = 0
 		}
 		limit = temporary

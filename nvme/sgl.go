@@ -6,7 +6,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // keyedDescriptors is how many keyed descriptors a command over RDMA may have. Linux's
@@ -22,16 +22,16 @@ func keyedDescriptors(c spec.Controller) int {
 }
 
 // stopLists is for an attempt that the target has refused. If that may have had an SGL
-// list, its lane sends no more of them, and it reports true.
+// list, its I/O queue sends no more of them, and it reports true.
 func (q *queue) stopLists(t *task, status spec.Status) bool {
-	l := t.lane
+	qp := t.ioQueue
 	// Over TCP a command's pieces never show in its SGL.
-	if t.flushing || t.req.Op > block.OpWrite || len(t.resolved) < 2 || l.controller.path.dialer.Transport() != "rdma" {
+	if t.flushing || t.req.Op > block.OpWrite || len(t.resolved) < 2 || qp.controller.path.dialer.Transport() != "rdma" {
 		return false
 	}
-	if l.planner.Descriptors > 1 {
-		l.planner.Descriptors, l.listsEnded = 1, q.now
-		l.controller.path.log.Warn("the target refused a scattered request, so this queue now splits those, which is slower; report this to its maker", zap.Error(status))
+	if qp.planner.Descriptors > 1 {
+		qp.planner.Descriptors, qp.listsEnded = 1, q.now
+		qp.controller.path.log.Warn("the target refused a scattered request, so this queue now splits those, which is slower; report this to its maker", zap.Error(status))
 	}
-	return t.began <= l.listsEnded
+	return t.began <= qp.listsEnded
 }

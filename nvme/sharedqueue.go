@@ -9,18 +9,18 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
-// shareQueues gives every worker a lane on a controller that granted fewer I/O queues
+// shareQueues gives every worker an I/O queue on a controller that granted fewer I/O queues
 // than the one that the disk was opened with.
 func (c *controller) shareQueues(workers int) error {
-	granted := len(c.lanes)
+	granted := len(c.ioQueues)
 	if granted >= workers {
 		return nil
 	}
-	lanes := make([]*lane, workers)
-	for i, whole := range c.lanes {
+	ioQueues := make([]*ioQueue, workers)
+	for i, whole := range c.ioQueues {
 		sharers := (workers - i + granted - 1) / granted
 		q := &sharedQueue{conn: whole.conn, ids: whole.ids, slotsEach: len(whole.commands) / sharers, watched: map[int]bool{}}
 		if q.slotsEach == 0 {
@@ -29,12 +29,12 @@ func (c *controller) shareQueues(workers int) error {
 		}
 		q.completions = make([]Completion, len(whole.commands))
 		for n := range sharers {
-			share := &queueShare{sharedQueue: q, inbox: make([]Completion, 0, q.slotsEach)}
+			share := &queueShare{sharedQueue: q, received: make([]Completion, 0, q.slotsEach)}
 			q.shares = append(q.shares, share)
-			lanes[i+n*granted] = newLane(c, share, n*q.slotsEach, q.slotsEach)
+			ioQueues[i+n*granted] = newIOQueue(c, share, n*q.slotsEach, q.slotsEach)
 		}
 	}
-	c.lanes = lanes
+	c.ioQueues = ioQueues
 	c.path.log.Warn("the target grants too few I/O queues here, so workers share them, which is slower; raise its limit, or lower --workers",
 		zap.Int("queues", granted), zap.Int("workers", workers))
 	return nil
@@ -59,9 +59,9 @@ type sharedQueue struct {
 // queueShare is a worker's [Conn].
 type queueShare struct {
 	*sharedQueue
-	waiter atomic.Pointer[block.Waiter] // nil while detached
-	inbox  []Completion
-	armed  bool // the worker may be asleep
+	waiter   atomic.Pointer[block.Waiter] // nil while detached
+	received []Completion
+	armed    bool // the worker may be asleep
 	// refused is set when conn was short of something, and mayRetry once another worker
 	// has polled since. Both last until this worker polls.
 	refused, mayRetry bool
@@ -162,8 +162,8 @@ func (s *queueShare) Poll(done []Completion) (int, error) {
 	if s.err == nil {
 		s.distribute(wasRefused)
 	}
-	n := copy(done, s.inbox)
-	s.inbox = s.inbox[:copy(s.inbox, s.inbox[n:])]
+	n := copy(done, s.received)
+	s.received = s.received[:copy(s.received, s.received[n:])]
 	return n, s.err
 }
 
@@ -175,7 +175,7 @@ func (q *sharedQueue) distribute(pollerWasRefused bool) {
 	n, q.err = q.conn.Poll(q.completions)
 	for _, done := range q.completions[:n] {
 		owner := q.shares[min(q.ids.slot((*spec.CQE)(&done.Entry).ID())/q.slotsEach, len(q.shares)-1)]
-		owner.inbox = append(owner.inbox, done)
+		owner.received = append(owner.received, done)
 	}
 	for _, s := range q.shares {
 		s.mayRetry = s.mayRetry || s.refused && (n > 0 || !pollerWasRefused)
@@ -189,7 +189,7 @@ func (q *sharedQueue) distribute(pollerWasRefused bool) {
 func (s *queueShare) Arm() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.armed = len(s.inbox) == 0 && !s.mayRetry && s.err == nil && s.conn.Arm()
+	s.armed = len(s.received) == 0 && !s.mayRetry && s.err == nil && s.conn.Arm()
 	return s.armed
 }
 

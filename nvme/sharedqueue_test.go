@@ -5,7 +5,7 @@ import (
 
 	"go.uber.org/zap"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // fullConn refuses every command, and completes those that the test says.
@@ -26,11 +26,11 @@ func (c *fullConn) Poll(done []Completion) (int, error) {
 
 func shareBetweenTwo(t *testing.T, conn Conn) (first, second Conn) {
 	c := &controller{path: &path{log: zap.NewNop()}}
-	c.lanes = []*lane{newLane(c, conn, 0, conn.Limits().Size-1)}
+	c.ioQueues = []*ioQueue{newIOQueue(c, conn, 0, conn.Limits().Size-1)}
 	if err := c.shareQueues(2); err != nil {
 		t.Fatal(err)
 	}
-	return c.lanes[0].conn, c.lanes[1].conn
+	return c.ioQueues[0].conn, c.ioQueues[1].conn
 }
 
 // With no command of its own open, nothing would ever wake it.

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 )
 
 // link is the way to one port of a fake target, with its faults.
@@ -27,6 +27,7 @@ type link struct {
 	silent       bool // packets vanish
 	hanging      bool // I/O commands wait in the target; the admin queue works
 	refusesWhole func() bool
+	resolves     int // of workers
 	// fewerQueues, if set, says whether a process's next controller gets only one or two I/O queues.
 	fewerQueues func(*process) bool
 	// delay, if set, is added to the time of an I/O command, and adminDelay to that of Identify.
@@ -137,12 +138,12 @@ type simConn struct {
 	armed   bool
 	control bool // it is a control queue
 
-	open    []*Command // by identifier
-	unsent  []*Command
-	inbox   []Completion
-	pending []*arrival // in the target, and not executed yet
-	held    int        // by Resolve
-	broken  error
+	open     []*Command // by identifier
+	unsent   []*Command
+	received []Completion
+	pending  []*arrival // in the target, and not executed yet
+	held     int        // by Resolve
+	broken   error
 
 	closing, closed bool
 }
@@ -200,6 +201,7 @@ func (c *simConn) Resolve(dst []Piece, segs []block.Segment, _ bool) ([]Piece, b
 		dst = append(dst, p)
 	}
 	c.held += len(segs)
+	c.resolves++
 	return dst, true
 }
 
@@ -323,7 +325,7 @@ func (c *simConn) respond(cqe spec.CQE) {
 		return
 	}
 	c.after(c.upTo(2*time.Millisecond), func() {
-		c.inbox = append(c.inbox, Completion{Entry: cqe})
+		c.received = append(c.received, Completion{Entry: cqe})
 		c.wake()
 	})
 }
@@ -333,20 +335,20 @@ func (c *simConn) Poll(done []Completion) (int, error) {
 		c.process.preempt()
 	}
 	c.inUse("Poll")
-	n := copy(done, c.inbox)
-	for _, over := range c.inbox[:n] {
+	n := copy(done, c.received)
+	for _, over := range c.received[:n] {
 		if id := c.slot((*spec.CQE)(&over.Entry).ID()); id < len(c.open) {
 			c.open[id] = nil
 		}
 	}
-	c.inbox = c.inbox[n:]
+	c.received = c.received[n:]
 	return n, c.broken
 }
 
 func (c *simConn) Arm() bool {
 	c.inUse("Arm")
 	c.armed = true
-	return len(c.inbox) == 0 && c.broken == nil
+	return len(c.received) == 0 && c.broken == nil
 }
 
 func (c *simConn) Close() error {

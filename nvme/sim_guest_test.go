@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/layer"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sector512"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/sector512"
 )
 
 // vm is one QEMU process. A migration makes another.
@@ -60,23 +60,23 @@ func (l *life) run() {
 		l.fail("open: %v", err)
 		return
 	}
-	dev := layer.Device{Device: h}
+	dev := disk.New(h)
 	if l.emulate {
-		dev.Device = sector512.Wrap(h)
+		dev = disk.New(h, sector512.New(h.Info().BlockSize))
 	}
 	for !l.exiting {
 		if v := l.socket.vm; v == nil || v.paused {
 			l.sleeper.Sleep(never)
 		} else {
-			l.session(dev, v)
+			l.adminQueue(dev, v)
 		}
 	}
 	_ = h.Close()
 	l.exited = true
 }
 
-// session serves a VM until it or this process ends.
-func (l *life) session(dev layer.Device, v *vm) {
+// adminQueue serves a VM until it or this process ends.
+func (l *life) adminQueue(dev *disk.Disk, v *vm) {
 	l.process.vm = v
 	lastRun, resumed := v.areaRun, v.resumed
 	v.areaRun, v.resumed = dev.Run(), true
@@ -115,7 +115,7 @@ func (l *life) handOver(v *vm) {
 }
 
 // serve runs the workers until the VM's rings stop.
-func (l *life) serve(dev layer.Device, v *vm, lastRun uint64) {
+func (l *life) serve(dev *disk.Disk, v *vm, lastRun uint64) {
 	if err := dev.Start(); err != nil {
 		l.fail("start: %v", err)
 	}

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // instantConn completes every command at once, and moves no data.
@@ -43,8 +43,8 @@ func (c *instantConn) Poll(done []Completion) (int, error) {
 
 func TestNoAllocationPerRequest(t *testing.T) {
 	b := newBed(t, "rdma").open()
-	l, conn := b.host.view.Load().usable[0].lanes[0], &instantConn{Conn: b.links[0].conns[1]}
-	l.conn, l.batcher = conn, conn
+	l, conn := b.host.snapshot.Load().usable[0].ioQueues[0], &instantConn{Conn: b.links[0].conns[1]}
+	l.conn, l.fast.batcher = conn, conn
 	scattered := request(block.OpRead, 0, 1<<20)
 	scattered.Segments = nil
 	for i := range 256 {

@@ -139,7 +139,7 @@ type tally struct {
 func (h *Host) Status() Status {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	now, v := h.sys.Now(), h.view.Load()
+	now, v := h.sys.Now(), h.snapshot.Load()
 	s := Status{
 		Subsystem: h.Subsystem, HostNQN: h.HostNQN, NamespaceID: h.NamespaceID,
 		State: StateLive, Fences: []FenceStatus{}, Counters: h.counters(),
@@ -201,7 +201,7 @@ func (h *Host) writerStatus() WriterStatus {
 	return s
 }
 
-func (p *path) status(v *view) PathStatus {
+func (p *path) status(v *snapshot) PathStatus {
 	s := PathStatus{
 		Transport: p.dialer.Transport(), Address: p.dialer.Address(),
 		State: StateConnecting, Reconnects: max(p.connects, 1) - 1,

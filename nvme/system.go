@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/poller"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/poller"
 )
 
 // instant is a time on this process's clock, which stands still in a suspend.

@@ -4,7 +4,7 @@ import (
 	"errors"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 var (
@@ -14,43 +14,43 @@ var (
 
 // task is an open request. A failure leads to a new attempt.
 type task struct {
-	errand
+	requestState
 	// Buffers that outlive the request.
 	resolved, joined []Piece
-	flushLanes       []*lane
+	flushQueues      []*ioQueue
 	members          []*task // the writes that share this flush
 }
 
-// errand is the part of a task that starts afresh with each request.
-type errand struct {
-	req      *block.Request
+// requestState is the part of a task that starts afresh with each request.
+type requestState struct {
+	req     *block.Request
+	arrived instant
+	since   instant // its waits are booked until then
+	attempt
+	retryState
+
 	owner    owner
 	group    *flushGroups // set on a flush that writes share
 	canceled bool
 	stalled  bool // counted as a stall
 	fenced   bool // counted as held by a fence
 	behind   bool // a fence holds it now
-
-	arrived instant
-	since   instant // its waits are booked until then
-
-	retryState
-	attempt
 }
 
 // attempt is one try at a request.
 type attempt struct {
-	lane     *lane // of all commands but flushes
-	began    instant
-	holding  bool   // task.resolved has to be released
-	cursor   cursor // of a read or write
-	issued   uint64 // bytes that have a command
-	flushes  []*lane
-	flushing bool // it has flushes to send, and no data
-	flushed  bool // its data is written, and a shared flush has followed
-	open     int  // commands outstanding
-	failure  error
-	failedOn *controller
+	fastUnder *snapshot // under which the fast path posted it, if that did
+	ioQueue   *ioQueue  // of all commands but flushes
+	began     instant
+	issued    uint64 // bytes that have a command
+	open      int    // commands outstanding
+	holding   bool   // task.resolved has to be released
+	cursor    cursor // of a read or write
+	flushes   []*ioQueue
+	flushing  bool // it has flushes to send, and no data
+	flushed   bool // its data is written, and a shared flush has followed
+	failure   error
+	failedOn  *controller
 	// firstFailed is the lowest start of a command that failed, if any did.
 	firstFailed uint64
 	anyFailed   bool
@@ -81,23 +81,23 @@ func (q *queue) finish(t *task, err error) {
 }
 
 func (q *queue) recycle(t *task) {
-	if t.errand = (errand{}); len(t.flushLanes) > 0 {
-		clear(t.flushLanes)
-		t.flushLanes = t.flushLanes[:0]
+	if t.requestState = (requestState{}); len(t.flushQueues) > 0 {
+		clear(t.flushQueues)
+		t.flushQueues = t.flushQueues[:0]
 	}
 	q.spare = append(q.spare, t)
 }
 
 // fencedUntil is when the last fence in the task's way falls.
 //
-// It is asked before each attempt, and again after a successful one, with a view
+// It is asked before each attempt, and again after a successful one, with a snapshot
 // read since. A write that was already under way on another path when the fence
 // went up may have landed after the replay, and so lies open to the old write.
 func (q *queue) fencedUntil(t *task) instant {
-	if len(q.view.fences) == 0 || !t.req.Op.Modifies() {
+	if len(q.snapshot.fences) == 0 || !t.req.Op.Modifies() {
 		return 0
 	}
-	return q.view.fences.holdsUntil(t.req.Offset, t.req.Length, t.owner, t.req.Flags&block.Merged != 0)
+	return q.snapshot.fences.holdsUntil(t.req.Offset, t.req.Length, t.owner, t.req.Flags&block.Merged != 0)
 }
 
 // hold sets a task aside, if it may not start yet.
@@ -132,35 +132,19 @@ func (q *queue) release() {
 	}
 }
 
-// reap takes a lane's completions.
-func (q *queue) reap(l *lane) {
-	l.blocked = false
-	n, err := l.conn.Poll(q.completions)
-	if q.view != q.host.view.Load() {
-		q.giveTasks() // see fencedUntil
-	}
+// reap takes an I/O queue's completions.
+func (q *queue) reap(qp *ioQueue) {
+	qp.blocked = false
+	n, err := qp.conn.Poll(q.completions)
+	quiet := q.snapshot == q.host.snapshot.Load() // see fencedUntil
 	var zeroCopy uint64
 	for i := range n {
 		done := &q.completions[i]
 		cqe := (*spec.CQE)(&done.Entry)
-		cmd, result := l.find(cqe.ID()), done.Err
+		cmd, result := qp.find(cqe.ID()), done.Err
 		if cmd == nil {
 			err = unknownCommand(cqe.ID())
 			break
-		}
-		if req := cmd.express; req != nil {
-			if result == nil && cqe.Status().Code() == spec.StatusOK && (!cmd.ToTarget || !l.controller.needsFlush(req)) {
-				if cmd.ToTarget && l.controller.staysCached(req) {
-					l.controller.markUnflushed()
-				}
-				cmd.express, req.Err = nil, nil
-				zeroCopy += req.Length
-				q.expressed--
-				l.recycle(cmd)
-				q.done.Push(req)
-				continue
-			}
-			q.giveTask(l, cmd)
 		}
 		switch {
 		case result != nil:
@@ -168,23 +152,26 @@ func (q *queue) reap(l *lane) {
 			result = cqe.Status()
 		case cmd.Transfer != Copy:
 			zeroCopy += uint64(cmd.Length)
+			if quiet && q.finishFast(qp, cmd) {
+				continue
+			}
 		case cmd.reason != NoCopy:
 			q.tally.copied[cmd.reason].Add(uint64(cmd.Length))
 		}
-		q.complete(l, cmd, result)
+		q.complete(qp, cmd, result)
 	}
 	if n > 0 {
 		q.tally.commands.Add(uint64(n))
 		q.tally.zeroCopy.Add(zeroCopy)
 	}
 	if err != nil {
-		q.host.lose(l.controller, err)
+		q.host.lose(qp.controller, err)
 	}
 }
 
 // complete frees a command that is over.
-func (q *queue) complete(l *lane, cmd *command, err error) {
-	t, c := cmd.task, l.controller
+func (q *queue) complete(qp *ioQueue, cmd *command, err error) {
+	t, c := cmd.task, qp.controller
 	if err != nil && cmd.cleans || err == nil && c.staysCached(t.req) && cmd.modifies() {
 		c.markUnflushed()
 	}
@@ -192,7 +179,7 @@ func (q *queue) complete(l *lane, cmd *command, err error) {
 		c.cleaning.Add(-1)
 	}
 	cmd.task, cmd.cleans = nil, false
-	l.recycle(cmd)
+	qp.recycle(cmd)
 	t.open--
 	if err != nil && t.failure == nil {
 		t.failure = err
@@ -224,14 +211,14 @@ func (q *queue) abort(t *task, err error) {
 func (q *queue) endAttempt(t *task) {
 	if t.holding {
 		t.holding = false
-		t.lane.conn.Release(t.resolved)
+		t.ioQueue.conn.Release(t.resolved)
 	}
 	q.over = append(q.over, t)
 }
 
-// settle decides what follows an attempt.
-func (q *queue) settle(t *task) {
-	unflushed := t.failure == nil && !t.flushing && !t.flushed && t.lane.controller.needsFlush(t.req)
+// finishAttempt decides what follows an attempt.
+func (q *queue) finishAttempt(t *task) {
+	unflushed := t.failure == nil && !t.flushing && !t.flushed && t.ioQueue.controller.needsFlush(t.req)
 	switch {
 	case t.group != nil && errors.Is(t.failure, block.ErrCanceled):
 		q.endGroup(t, errLost)

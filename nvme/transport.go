@@ -179,8 +179,9 @@ type Whole struct {
 	Segment *block.Segment
 }
 
-// Prefetcher is a [Conn] that gains from seeing a batch before it resolves the
-// first request, because their cache misses can then overlap.
+// Prefetcher is a [Conn] that wants to see a batch before it resolves the first request.
+//
+// Deprecated: The host does not call it. A [Batcher] checks a batch's pages at once.
 type Prefetcher interface {
 	// Prefetch holds nothing. The requests may go to another Conn.
 	Prefetch(reqs []*block.Request)

@@ -10,7 +10,7 @@ import (
 
 	"github.com/google/uuid"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // VolumeID names a namespace by one of its identifiers, as Linux writes a wwid:
@@ -71,7 +71,7 @@ func (ns namespace) volume() Volume { return Volume{ns.volumeID(), ns.id, ns.Siz
 
 // ListVolumes describes the namespaces of [Options.Subsystem] that can be served.
 func ListVolumes(ctx context.Context, d Dialer, opts Options) (volumes []Volume, err error) {
-	err = visit(ctx, newRealSystem(), d, opts, func(string) {}, func(s *session) error {
+	err = withController(ctx, newRealSystem(), d, opts, func(string) {}, func(s *adminQueue) error {
 		return s.eachNamespace(func(ns namespace, unfit error) {
 			if unfit == nil {
 				volumes = append(volumes, ns.volume())
@@ -82,13 +82,13 @@ func ListVolumes(ctx context.Context, d Dialer, opts Options) (volumes []Volume,
 }
 
 // eachNamespace describes every active namespace, with the reason if it cannot be served.
-func (s *session) eachNamespace(f func(ns namespace, unfit error)) error {
-	ids, err := s.listNamespaces()
+func (aq *adminQueue) eachNamespace(f func(ns namespace, unfit error)) error {
+	ids, err := aq.listNamespaces()
 	if err != nil {
 		return err
 	}
 	for _, id := range ids {
-		switch ns, err := s.describeNamespace(id); {
+		switch ns, err := aq.describeNamespace(id); {
 		case err == nil || errors.As(err, new(unusable)):
 			f(ns, err)
 		case !errors.Is(err, spec.ErrInactive):
@@ -111,31 +111,31 @@ func (o Options) selector() selector { return selector{volume: o.Volume, nsid: o
 // errNoVolume is wrapped by the error for an identifier that no namespace has.
 var errNoVolume = errors.New("has no volume")
 
-func (s *session) selectNamespace(want selector) (namespace, error) {
+func (aq *adminQueue) selectNamespace(want selector) (namespace, error) {
 	switch last := want.last; {
 	case want.volume != "":
-		return s.findVolume(want.volume, last.NamespaceID)
+		return aq.findVolume(want.volume, last.NamespaceID)
 	case want.nsid != 0 || last.NamespaceID == 0:
-		return s.findNamespace(want.nsid)
+		return aq.findNamespace(want.nsid)
 	case last.ID == "":
-		return s.findNamespace(last.NamespaceID)
+		return aq.findNamespace(last.NamespaceID)
 	}
-	ns, err := s.findVolume(want.last.ID, want.last.NamespaceID)
+	ns, err := aq.findVolume(want.last.ID, want.last.NamespaceID)
 	if !errors.Is(err, errNoVolume) {
 		return ns, err
 	}
 	// The subsystem's only namespace may have been made anew. One under another ID,
 	// or among several, is more likely to be somebody else's.
-	if only, other := s.findNamespace(0); other == nil && only.id == want.last.NamespaceID {
+	if only, other := aq.findNamespace(0); other == nil && only.id == want.last.NamespaceID {
 		return only, nil
 	}
 	return ns, fmt.Errorf("the namespace that this disk used last is gone: %w", err)
 }
 
 // findVolume looks first under the namespace ID that the volume had last, if it had one.
-func (s *session) findVolume(id VolumeID, last uint32) (namespace, error) {
+func (aq *adminQueue) findVolume(id VolumeID, last uint32) (namespace, error) {
 	if last != 0 {
-		if ns, err := s.describeNamespace(last); slices.Contains(ns.volumeIDs(), id) {
+		if ns, err := aq.describeNamespace(last); slices.Contains(ns.volumeIDs(), id) {
 			return ns, err
 		} else if err != nil && !errors.Is(err, spec.ErrInactive) && !errors.As(err, new(unusable)) {
 			return ns, err
@@ -144,7 +144,7 @@ func (s *session) findVolume(id VolumeID, last uint32) (namespace, error) {
 	var found namespace
 	var unfit error
 	var nsids []uint32
-	err := s.eachNamespace(func(ns namespace, err error) {
+	err := aq.eachNamespace(func(ns namespace, err error) {
 		if slices.Contains(ns.volumeIDs(), id) {
 			found, unfit, nsids = ns, err, append(nsids, ns.id)
 		}
@@ -154,9 +154,9 @@ func (s *session) findVolume(id VolumeID, last uint32) (namespace, error) {
 		return found, err
 	case len(nsids) == 0:
 		return found, unusable{fmt.Errorf("subsystem %s %w %s; enable it on the target, or take a URL from: vhost-blk-rdma discover --by-id nvme+%s://%s",
-			s.Subsystem, errNoVolume, id, s.dialer.Transport(), s.dialer.Address())}
+			aq.Subsystem, errNoVolume, id, aq.dialer.Transport(), aq.dialer.Address())}
 	case len(nsids) > 1:
-		return found, unusable{fmt.Errorf("namespaces %s of subsystem %s all claim to be %s; give each an identifier of its own on the target", listed(nsids), s.Subsystem, id)}
+		return found, unusable{fmt.Errorf("namespaces %s of subsystem %s all claim to be %s; give each an identifier of its own on the target", listed(nsids), aq.Subsystem, id)}
 	}
 	return found, unfit
 }

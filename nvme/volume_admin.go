@@ -11,7 +11,7 @@ import (
 
 	"github.com/google/uuid"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // VolumeStatus is who has a volume, and how a sidecar would protect it.
@@ -59,7 +59,7 @@ func ReleaseVolume(ctx context.Context, d Dialer, opts Options) (VolumeStatus, e
 
 // volumeAdmin works on a volume for the operator, with no VM.
 type volumeAdmin struct {
-	*session
+	*adminQueue
 	controller *controller
 	client     reservationClient
 	lock       hostLock
@@ -67,14 +67,14 @@ type volumeAdmin struct {
 
 func administer(ctx context.Context, sys system, d Dialer, opts Options, act func(*volumeAdmin) error) (status VolumeStatus, err error) {
 	opts.SingleWriter, opts.ReadOnly = SingleWriterAuto, false
-	settings, err := opts.settle()
+	settings, err := opts.resolve()
 	if err != nil {
 		return status, err
 	}
 	admitted := false
-	work := func(s *session) (err error) {
+	work := func(s *adminQueue) (err error) {
 		admitted = true
-		a := &volumeAdmin{session: s}
+		a := &volumeAdmin{adminQueue: s}
 		defer a.lock.close()
 		if a.controller, err = s.newController(s.selector()); err != nil {
 			return err
@@ -100,12 +100,12 @@ func administer(ctx context.Context, sys system, d Dialer, opts Options, act fun
 	}
 	id := newRegistrantID(processID(rand.Uint32()))
 	if !settings.fixedHostID {
-		err = visitAs(ctx, sys, d, settings, initiator{id.hostID(), id}, func(string) {}, work)
+		err = withControllerAs(ctx, sys, d, settings, initiator{id.hostID(), id}, func(string) {}, work)
 		if admitted || !errors.As(err, new(connectRefusal)) {
 			return status, err
 		}
 	}
-	err = visitAs(ctx, sys, d, settings, initiator{settings.hostID, id}, func(string) {}, work)
+	err = withControllerAs(ctx, sys, d, settings, initiator{settings.hostID, id}, func(string) {}, work)
 	return status, err
 }
 

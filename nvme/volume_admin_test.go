@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 )
 
 func TestAStrangersReservationIsLeftAlone(t *testing.T) {

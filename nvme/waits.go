@@ -4,7 +4,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // The values of [WaitStatus.Cause].
@@ -59,7 +59,7 @@ func (q *queue) charge(t *task, to block.Wait) {
 	}
 }
 
-// chargeWaiting comes before the usable lanes change.
+// chargeWaiting comes before the usable I/O queues change.
 func (q *queue) chargeWaiting() {
 	for i := range q.waiting.Len() {
 		q.charge(q.waiting.At(i), q.waitingFor())
@@ -69,13 +69,6 @@ func (q *queue) chargeWaiting() {
 func (q *queue) takeSurvey() {
 	q.nextSurvey = q.now + surveyPeriod
 	s := survey{at: q.now, arrived: q.now - surveyPeriod}
-	for _, l := range q.lanes {
-		for i := 0; q.expressed > 0 && i < len(l.commands); i++ {
-			if cmd := &l.commands[i]; cmd.express != nil && cmd.deadline-q.host.IOTimeout <= s.arrived {
-				s.arrived, s.cause, s.path = cmd.deadline-q.host.IOTimeout, WaitTarget, l.controller.path
-			}
-		}
-	}
 	for _, t := range q.tasks {
 		if t.req != nil && t.group == nil && t.arrived <= s.arrived {
 			s.arrived, s.refusal = t.arrived, t.refusal
@@ -93,8 +86,8 @@ func (q *queue) takeSurvey() {
 // while its path reconnects.
 func (q *queue) obstacle(t *task) (cause string, at *path) {
 	switch {
-	case t.open > 0 && t.lane != nil && q.now >= t.began+surveyPeriod:
-		return WaitTarget, t.lane.controller.path
+	case t.open > 0 && t.ioQueue != nil && q.now >= t.began+surveyPeriod:
+		return WaitTarget, t.ioQueue.controller.path
 	case t.open > 0 && q.now >= t.began+surveyPeriod:
 		return WaitTarget, nil
 	case len(q.usable) == 0 && t.timeouts == 0:
@@ -105,9 +98,9 @@ func (q *queue) obstacle(t *task) (cause string, at *path) {
 		return WaitRefused, nil
 	case t.behind && len(q.usable) > 0:
 		return WaitFence, nil
-	case t.open > 0 || t.timeouts > 0 || t.lane != nil && t.issued == t.req.Length:
+	case t.open > 0 || t.timeouts > 0 || t.ioQueue != nil && t.issued == t.req.Length:
 		return WaitTarget, t.avoid
-	case t.req.Op == block.OpFlush && len(q.view.sidelined) > 0:
+	case t.req.Op == block.OpFlush && len(q.snapshot.sidelined) > 0:
 		return WaitPath, nil
 	}
 	return WaitCredit, nil

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	spec "github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 )
 
 // Linux's target frees a controller only when its last command has ended, and refuses
@@ -88,15 +88,15 @@ func (w *watch) forgetPaths() {
 }
 
 // lookFor sends a Connect that cannot succeed, because its queue is too large.
-func (s *session) lookFor(number uint16) (sighting, error) {
-	conn, err := s.dial(QueueSpec{ID: watchedQueue, ControllerID: number, Size: controlCommands + 1, Descriptors: 1, Control: true})
+func (aq *adminQueue) lookFor(number uint16) (sighting, error) {
+	conn, err := aq.dial(QueueSpec{ID: watchedQueue, ControllerID: number, Size: controlCommands + 1, Descriptors: 1, Control: true})
 	if err != nil {
 		return unclear, err
 	}
 	defer conn.Close()
 	defer conn.Detach()
-	data := spec.ConnectData(s.initiator.hostID, number, s.Subsystem, s.HostNQN)
-	result, err := s.doWithin(s.KeepAlive, conn, spec.Connect(watchedQueue, math.MaxUint16+1, 0), data)
+	data := spec.ConnectData(aq.initiator.hostID, number, aq.Subsystem, aq.HostNQN)
+	result, err := aq.doWithin(aq.KeepAlive, conn, spec.Connect(watchedQueue, math.MaxUint16+1, 0), data)
 	switch field, inData := spec.RefusedField(result); {
 	case !hasStatus(err, spec.StatusConnectParameter):
 		return unclear, optional(err)
@@ -200,7 +200,7 @@ func (h *Host) lookForControllers(sleeper sleeper, via func(controllerRef) *path
 		}
 		live := p.controller
 		h.mu.Unlock()
-		s := &session{settings: h.settings, sys: h.sys, dialer: p.dialer, sleeper: sleeper, interrupted: p.leaving, initiator: as}
+		s := &adminQueue{settings: h.settings, sys: h.sys, dialer: p.dialer, sleeper: sleeper, interrupted: p.leaving, initiator: as}
 		seen, err := s.lookFor(ref.Number)
 		if err != nil {
 			continue

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 )
 
 // Unless it says otherwise, everything here is called with Client.mu held.
@@ -17,7 +17,7 @@ var maxThreads = min(max(runtime.NumCPU()/2, 2), 8)
 // addChore has f run in the background, without mu, ahead of any registering.
 func (c *Client) addChore(f func()) {
 	c.chores.Push(f)
-	c.hire()
+	c.spawn()
 }
 
 func (c *Client) doChore() {
@@ -29,12 +29,12 @@ func (c *Client) doChore() {
 func (c *Client) want(ch *chunk) {
 	if ch.reg.Load() == nil && !ch.wanted.Swap(true) && !ch.busy {
 		c.urgent.Push(ch)
-		c.hire()
+		c.spawn()
 	}
 }
 
-// hire starts one more background thread, if there may be one.
-func (c *Client) hire() {
+// spawn starts one more background thread, if there may be one.
+func (c *Client) spawn() {
 	if c.threads < maxThreads {
 		c.threads++
 		go c.work()

@@ -28,8 +28,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/fifo"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
 )
 
 // Client is the RDMA side of one disk. It is safe for concurrent use.

@@ -9,9 +9,9 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/fifo"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
@@ -39,12 +39,12 @@ type conn struct {
 	shape    shape
 	inline   int
 
-	control  buffer // a capsule for each command, then the responses
-	pool     pool
-	pooled   int    // its share of Client.pooled
-	slots    []slot // by the low bits of the command identifier
-	slotMask uint16
-	inboxes  []inbox
+	control   buffer // a capsule for each command, then the responses
+	pool      pool
+	pooled    int    // its share of Client.pooled
+	slots     []slot // by the low bits of the command identifier
+	slotMask  uint16
+	recvSlots []recvSlot
 	// Windows take turns, which puts off the day when a key comes round again.
 	windows fifo.Queue[verbs.Window]
 
@@ -52,7 +52,7 @@ type conn struct {
 	queued, flushed, signaled, retired uint64
 	awaited                            fifo.Queue[awaited] // in order
 	promised                           int                 // room kept for revoking windows
-	sends                              []verbs.Work
+	sends                              []verbs.SendWR
 	receives                           []verbs.Receive
 	polled                             [128]verbs.Completion
 	ready                              fifo.Queue[*slot]
@@ -67,10 +67,9 @@ type conn struct {
 	lastView   *view
 	mustWait   bool
 	refusals   []*chunk
+	pages      []guestmem.Page // to be checked at once
 
-	// For SubmitWhole.
-	places []place
-	pages  []guestmem.Page
+	places []place // for SubmitWhole
 }
 
 // slot is the state of one command.
@@ -87,8 +86,8 @@ type slot struct {
 	err      error // on this side
 }
 
-// inbox is a receive with its buffer.
-type inbox struct {
+// recvSlot is a receive with its buffer.
+type recvSlot struct {
 	verbs.Receive
 	response *nvmespec.CQE
 }
@@ -109,7 +108,7 @@ type shape struct {
 // shapeFor is as much of spec as the device has room for.
 func shapeFor(spec nvme.QueueSpec, info verbs.Info, protect Protection) shape {
 	s := shape{entries: spec.Size, descriptors: max(min(spec.Descriptors, spec.CapsuleBytes/descriptorBytes, maxDescriptors), 1)}
-	s.Parts, s.Inline = min(info.MaxParts, verbs.MaxParts), commandBytes
+	s.SGEs, s.Inline = min(info.MaxSGEs, verbs.MaxSGEs), commandBytes
 	for ; ; s.entries /= 2 {
 		switch {
 		case !info.Windows || protect == ProtectRegion:
@@ -161,8 +160,8 @@ func (q *conn) equip(spec nvme.QueueSpec, size, poolSize int) (err error) {
 		Size: size, Descriptors: s.descriptors, DirectBytes: (nvmespec.MaxKeyedBytes + 1) / 2,
 		CopyBytes: q.pool.largest(), Generations: true,
 	}
-	if s.Parts > 1 {
-		q.limits.CapsuleBytes, q.limits.CapsuleParts = spec.CapsuleBytes, s.Parts-1
+	if s.SGEs > 1 {
+		q.limits.CapsuleBytes, q.limits.CapsuleParts = spec.CapsuleBytes, s.SGEs-1
 	}
 	if spec.DwordAligned {
 		q.alignMask = 3
@@ -175,24 +174,24 @@ func (q *conn) equip(spec nvme.QueueSpec, size, poolSize int) (err error) {
 		q.copyReason = nvme.CopyPolicy
 	}
 	q.inline = q.qp.Inline()
-	q.sends, q.receives = make([]verbs.Work, 0, s.Sends), make([]verbs.Receive, 0, size)
+	q.sends, q.receives = make([]verbs.SendWR, 0, s.Sends), make([]verbs.Receive, 0, size)
 	q.slotMask = nvmespec.SlotMask(size)
-	q.slots, q.inboxes = make([]slot, size), make([]inbox, size)
-	q.places, q.pages = make([]place, size), make([]guestmem.Page, size)
+	q.slots, q.recvSlots = make([]slot, size), make([]recvSlot, size)
+	q.places, q.pages = make([]place, size), make([]guestmem.Page, 0, size)
 	windows := make([]verbs.Window, size*s.descriptors)
 	for i := range q.slots {
 		q.slots[i].capsule = q.control.mem[i*capsule:][:capsule]
 		q.slots[i].windows = windows[i*s.descriptors:][:0:s.descriptors]
 		response := q.control.mem[size*capsule+i*responseBytes:][:responseBytes]
-		q.inboxes[i] = inbox{verbs.Receive{ID: idReceive | uint64(i), Part: q.control.part(response)}, (*nvmespec.CQE)(response)}
-		q.expect(&q.inboxes[i])
+		q.recvSlots[i] = recvSlot{verbs.Receive{ID: idReceive | uint64(i), SGE: q.control.sge(response)}, (*nvmespec.CQE)(response)}
+		q.expect(&q.recvSlots[i])
 	}
 	q.Flush()
 	return q.err()
 }
 
-// expect queues an inbox's receive, for which there is always room.
-func (q *conn) expect(in *inbox) {
+// expect queues a recvSlot's receive, for which there is always room.
+func (q *conn) expect(in *recvSlot) {
 	q.receives = q.receives[:len(q.receives)+1]
 	q.receives[len(q.receives)-1] = in.Receive
 }

@@ -10,9 +10,9 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/fifo"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
@@ -311,7 +311,7 @@ type echo struct {
 	done     fifo.Queue[verbs.Completion]
 }
 
-func (e *echo) Post(receives []verbs.Receive, sends []verbs.Work) error {
+func (e *echo) Post(receives []verbs.Receive, sends []verbs.SendWR) error {
 	for _, r := range receives {
 		e.receives.Push(r)
 	}
@@ -321,7 +321,7 @@ func (e *echo) Post(receives []verbs.Receive, sends []verbs.Work) error {
 		}
 		if sends[i].Op == verbs.OpSend {
 			r := e.receives.Pop()
-			clear(e.conn.inboxes[r.ID&idIndex].response[:]) // which answers command 0
+			clear(e.conn.recvSlots[r.ID&idIndex].response[:]) // which answers command 0
 			e.done.Push(verbs.Completion{ID: r.ID, Length: uint32(responseBytes)})
 		}
 	}

@@ -12,8 +12,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 )
 
 // domain is the registrations that the queues of one device share. A path whose

@@ -16,10 +16,10 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/poller"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs/fakeverbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/poller"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/fakeverbs"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
@@ -118,8 +118,8 @@ func (f *fixture) logged(texts ...string) (n int) {
 }
 
 func containsAll(text string, parts ...string) bool {
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
+	for _, sge := range parts {
+		if !strings.Contains(text, sge) {
 			return false
 		}
 	}

@@ -8,9 +8,10 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs/fakeverbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/fakeverbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
@@ -37,7 +38,7 @@ func TestLabKeyIsUselessAfterItsCommand(t *testing.T) { testStaleKeys(t, labFixt
 func TestLabManyDescriptorsAndLocalRevocation(t *testing.T) {
 	target := newListServer()
 	target.neverRevokes = true
-	host, err := labFixture(t).verify(target, avoid, frontend.Load{Requests: uint64(rig.Count(100, 1000)), PunchEvery: 20})
+	host, err := labFixture(t).verify(target, avoid, loadtest.Load{Requests: uint64(rig.Count(100, 1000)), PunchEvery: 20})
 	if s := host.Status(); err != nil || s.Reconnects > 0 || target.mostRanges < 2 {
 		t.Errorf("%v with up to %d descriptors; status %+v", err, target.mostRanges, s)
 	}
@@ -66,18 +67,18 @@ func TestLabODPVerdictMatchesTheDevice(t *testing.T) {
 				}
 			}
 			vm := f.serve(f.openHost(dialer, nvme.Options{Subsystem: target.NQN}), vhostuser.Options{}, frontend.Options{Timeout: rig.Patience})
-			works := func(load frontend.Load) bool {
+			works := func(load loadtest.Load) bool {
 				load.Requests, load.Length = 50, 256<<10
 				load.Arena, _ = vm.Memory().Alloc(8*mib, page)
-				_, err := frontend.Verify(t.Context(), vm, load)
-				if err != nil && !errors.Is(err, frontend.ErrCorrupt) {
+				_, err := loadtest.Verify(t.Context(), vm, load)
+				if err != nil && !errors.Is(err, loadtest.ErrCorrupt) {
 					t.Fatal(err)
 				}
 				return err == nil
 			}
 			device := Broken
-			if works(frontend.Load{Shapes: frontend.Aligned, Unit: 2 * page, Depth: 1}) { // too long for a capsule
-				if device = WholePages; works(frontend.Load{Depth: 1}) {
+			if works(loadtest.Load{Shapes: loadtest.Aligned, Unit: 2 * page, Depth: 1}) { // too long for a capsule
+				if device = WholePages; works(loadtest.Load{Depth: 1}) {
 					device = Works
 				}
 			}

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs/fakeverbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/fakeverbs"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 

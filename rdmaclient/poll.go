@@ -3,8 +3,8 @@ package rdmaclient
 import (
 	"fmt"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
@@ -81,7 +81,7 @@ func (q *conn) respond(c *verbs.Completion) error {
 	if int(c.Length) != responseBytes {
 		return fmt.Errorf("the target sent a response of %d bytes, not %d", c.Length, responseBytes)
 	}
-	in := &q.inboxes[c.ID&idIndex]
+	in := &q.recvSlots[c.ID&idIndex]
 	response := *in.response
 	id := response.ID()
 	s := q.awaiting(id)
@@ -142,7 +142,7 @@ func (q *conn) finish(s *slot) {
 
 func (q *conn) dropHold(s *slot) {
 	if s.held != nil {
-		q.letGo(s.held.id)
+		q.unref(s.held.id)
 		s.held = nil
 	}
 }

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 )
 
 // buffer is registered memory of our own.
@@ -30,9 +30,9 @@ func newBuffer(dev verbs.Device, size int, access verbs.Access) (buffer, error) 
 	return buffer{region, mem}, nil
 }
 
-// part names mem, which lies in the buffer.
-func (b *buffer) part(mem []byte) verbs.Part {
-	return verbs.Part{Addr: verbs.Address(mem), Length: uint32(len(mem)), Key: b.LocalKey}
+// sge names mem, which lies in the buffer.
+func (b *buffer) sge(mem []byte) verbs.SGE {
+	return verbs.SGE{Addr: verbs.Address(mem), Length: uint32(len(mem)), Key: b.LocalKey}
 }
 
 func (b *buffer) close(dev verbs.Device) error {

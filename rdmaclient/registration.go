@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 )
 
 // registration is one key of one device.
@@ -28,6 +28,7 @@ type registration struct {
 	dev    *device
 	mode   Mode
 	file   *file  // nil unless it pins
+	chunk  *chunk // likewise
 	length uint64 // pinned, or for ODP registered
 }
 
@@ -109,7 +110,7 @@ func (c *Client) pin(ch *chunk, mode Mode) (reg *registration, err error) {
 		return nil, nil
 	}
 	c.pinned += ch.size()
-	reg = &registration{dev: d.dev, mode: mode, file: f, length: ch.size()}
+	reg = &registration{dev: d.dev, mode: mode, file: f, chunk: ch, length: ch.size()}
 	c.unlocked(func() {
 		if !c.opts.NeverDiscarded {
 			if reg.watch, err = guestmem.NewWatch(f.fd, ch.offset, ch.size(), f.pageSize); err != nil {

@@ -17,7 +17,7 @@ type hold struct {
 func (q *conn) Resolve(dst []nvme.Piece, segs []block.Segment, _ bool) ([]nvme.Piece, bool) {
 	q.refreshViews()
 	start := len(dst)
-	q.mustWait, q.refusals = false, q.refusals[:0]
+	q.mustWait, q.refusals, q.pages = false, q.refusals[:0], q.pages[:0]
 	for i, before := 0, uint64(0); i < len(segs); i, before = i+1, before+uint64(len(segs[i].Data)) {
 		seg := &segs[i]
 		v := q.viewOf(seg.Region)
@@ -40,6 +40,9 @@ func (q *conn) Resolve(dst []nvme.Piece, segs []block.Segment, _ bool) ([]nvme.P
 			data, at = data[n:], at+n
 		}
 	}
+	if guestmem.CountIntact(q.pages) < len(q.pages) {
+		q.findStale(dst[start:])
+	}
 	if q.mustWait {
 		for _, p := range dst[start:] {
 			if p.Copy == nvme.NoCopy {
@@ -53,24 +56,6 @@ func (q *conn) Resolve(dst []nvme.Piece, segs []block.Segment, _ bool) ([]nvme.P
 		ch.refused.Store(false)
 	}
 	return dst, true
-}
-
-// Prefetch implements nvme.Prefetcher, for the stale check of each first page.
-func (q *conn) Prefetch(reqs []*block.Request) {
-	q.refreshViews()
-	for _, r := range reqs {
-		if len(r.Segments) == 0 {
-			continue
-		}
-		seg := &r.Segments[0]
-		if v := q.viewOf(seg.Region); v != nil && v.chunks != nil && len(seg.Data) > 0 {
-			at := seg.Region.Offset + seg.Offset
-			ch := v.chunks[at>>v.file.shift]
-			if reg := ch.reg.Load(); reg != nil && reg.watch != nil {
-				reg.watch.Prefetch(at - ch.offset)
-			}
-		}
-	}
 }
 
 func (q *conn) refreshViews() {
@@ -95,20 +80,50 @@ func (q *conn) reach(p *nvme.Piece, ch *chunk, at uint64) {
 		q.miss(ch, len(p.Data))
 		return
 	}
-	c := q.domain.client
-	if reg.watch != nil && !reg.watch.Intact(at-ch.offset, uint64(len(p.Data))) {
-		c.mu.Lock()
-		c.dropStale(ch, reg)
-		c.mu.Unlock()
-		q.letGo(reg.id)
-		p.Copy = nvme.CopyStale
-		q.miss(ch, int(ch.size()))
+	p.Addr, p.Key, p.WholePages = ch.view.base+at, reg.id, reg.wholePages
+	page, ok := reg.pageToCheck(at-ch.offset, uint64(len(p.Data)))
+	if !ok {
+		q.copyStale(p, reg)
 		return
 	}
-	p.Addr, p.Key, p.WholePages = ch.view.base+at, reg.id, reg.wholePages
+	q.pages = append(q.pages, page)
 	if reg.mode == Cache {
-		c.touch(reg)
+		q.client.touch(reg)
 	}
+}
+
+// pageToCheck returns a range's page, for the check of a whole batch. A range that has
+// several is checked here and now.
+func (reg *registration) pageToCheck(offset, length uint64) (page guestmem.Page, intact bool) {
+	if reg.watch == nil {
+		return page, true
+	}
+	page = reg.watch.Page(offset, length)
+	return page, page != guestmem.Page{} || reg.watch.Intact(offset, length)
+}
+
+// findStale looks for the pieces whose page has been replaced. Each piece that has a key
+// has an entry in q.pages.
+func (q *conn) findStale(pieces []nvme.Piece) {
+	pages := q.pages
+	for i := range pieces {
+		if p := &pieces[i]; p.Copy == nvme.NoCopy {
+			if guestmem.CountIntact(pages[:1]) == 0 {
+				q.copyStale(p, q.holds[p.Key].reg)
+			}
+			pages = pages[1:]
+		}
+	}
+}
+
+// copyStale drops a registration in which a page has been replaced, and has the piece copied.
+func (q *conn) copyStale(p *nvme.Piece, reg *registration) {
+	q.client.mu.Lock()
+	q.client.dropStale(reg.chunk, reg)
+	q.client.mu.Unlock()
+	q.unref(reg.id)
+	*p = nvme.Piece{Data: p.Data, Copy: nvme.CopyStale}
+	q.miss(reg.chunk, int(reg.chunk.size()))
 }
 
 // touch notes the use of a registration that may be evicted.
@@ -169,7 +184,7 @@ func (q *conn) hold(reg *registration) bool {
 	return true
 }
 
-func (q *conn) letGo(id uint32) {
+func (q *conn) unref(id uint32) {
 	h := &q.holds[id]
 	if h.pieces--; h.pieces > 0 {
 		return
@@ -187,7 +202,7 @@ func (q *conn) letGo(id uint32) {
 func (q *conn) Release(pieces []nvme.Piece) {
 	for i := range pieces {
 		if pieces[i].Copy == nvme.NoCopy {
-			q.letGo(pieces[i].Key)
+			q.unref(pieces[i].Key)
 		}
 	}
 }

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 )
 
 // The results of a self-test.
@@ -104,7 +104,7 @@ func selfTest(ctx context.Context, dev verbs.Device, path verbs.Path, modes []Mo
 		t.implicit = t.moveData(ImplicitODP)
 	}
 	if t.pinned.Result == Works {
-		_ = t.trial(Direct, func(r *testbed) (err error) {
+		_ = t.loopbackTest(Direct, func(r *testbed) (err error) {
 			t.copyBelow, err = r.commandCost()
 			return err
 		})
@@ -133,7 +133,7 @@ func (t *tester) skip(claimed, wanted bool, feature string) Verdict {
 	return Verdict{}
 }
 
-// broken is the verdict after a failed trial.
+// broken is the verdict after a failed loopback test.
 func (t *tester) broken(err error) Verdict {
 	if !errors.As(err, new(wrongResult)) {
 		t.cause = err
@@ -144,7 +144,7 @@ func (t *tester) broken(err error) Verdict {
 const page = 4096
 
 func (t *tester) moveData(mode Mode) Verdict {
-	if err := t.trial(mode, func(r *testbed) error {
+	if err := t.loopbackTest(mode, func(r *testbed) error {
 		err := r.exchange(span{page, page}, span{2 * page, 4 * page})
 		if err != nil || mode.pins() {
 			return err
@@ -157,12 +157,12 @@ func (t *tester) moveData(mode Mode) Verdict {
 	}); err != nil {
 		return t.broken(err)
 	}
-	if err := t.trial(mode, func(r *testbed) error {
+	if err := t.loopbackTest(mode, func(r *testbed) error {
 		odd := []span{{page + 512, 512}, {2*page - 701, 1024}, {3*page + 1, 3 * page}}
 		if err := r.exchange(odd...); err != nil {
 			return err
 		}
-		return r.gather(odd[:min(2, t.dev.Info().MaxParts)])
+		return r.gather(odd[:min(2, t.dev.Info().MaxSGEs)])
 	}); err != nil {
 		v := t.broken(err)
 		v.Result = WholePages
@@ -184,7 +184,7 @@ func (t *tester) testWindows() {
 		return
 	}
 	at := span{page, page}
-	err := t.trial(Direct, func(r *testbed) error {
+	err := t.loopbackTest(Direct, func(r *testbed) error {
 		if err := r.bind(at, verbs.RemoteWrite); err != nil {
 			return err
 		}
@@ -194,7 +194,7 @@ func (t *tester) testWindows() {
 		return r.refuses(at, "a revoked window still let the peer write")
 	})
 	if err == nil {
-		err = t.trial(Direct, func(r *testbed) error {
+		err = t.loopbackTest(Direct, func(r *testbed) error {
 			if err := r.bind(at, verbs.RemoteRead); err != nil {
 				return err
 			}
@@ -206,14 +206,14 @@ func (t *tester) testWindows() {
 		return
 	}
 	// Without this the target is not asked to revoke keys, and we do it ourselves.
-	_ = t.trial(Direct, func(r *testbed) error {
+	_ = t.loopbackTest(Direct, func(r *testbed) error {
 		flag, err := r.revokeRemotely(at)
 		if err == nil && r.refuses(at, "") == nil {
 			t.revokedFlag = flag
 		}
 		return err
 	})
-	t.bounded = nil == t.trial(Direct, func(r *testbed) error {
+	t.bounded = nil == t.loopbackTest(Direct, func(r *testbed) error {
 		if err := r.bind(at, verbs.RemoteWrite); err != nil {
 			return err
 		}

@@ -3,9 +3,9 @@ package rdmaclient
 import (
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 )
 
 // verifyInPlace wants a load to succeed on one connection, with bytes that are not copied.
@@ -13,7 +13,7 @@ import (
 func verifyInPlace(t *testing.T, target *server) (refused, mostRanges int) {
 	t.Helper()
 	t.Run("load", func(t *testing.T) { // whose end releases the volume
-		host, err := newFixture(t).verify(target, avoid, frontend.Load{Requests: 300})
+		host, err := newFixture(t).verify(target, avoid, loadtest.Load{Requests: 300})
 		if s := host.Status(); err != nil || s.Reconnects > 0 || s.BytesZeroCopy == 0 {
 			t.Errorf("%v; status %+v", err, s)
 		}

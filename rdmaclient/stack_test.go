@@ -8,7 +8,8 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
@@ -46,13 +47,13 @@ func (f *fixture) serve(disk block.Device, opts vhostuser.Options, vmOpts fronte
 }
 
 // verify runs a checking load on two workers, through the whole stack.
-func (f *fixture) verify(target *server, opts Options, load frontend.Load) (*nvme.Host, error) {
+func (f *fixture) verify(target *server, opts Options, load loadtest.Load) (*nvme.Host, error) {
 	f.machine.Accept = target.accept
 	host := f.start(opts).openHost(f.client.Dialer("192.0.2.1", 4420), nvme.Options{Subsystem: testNQN, Queues: 2, QueueSize: 16})
 	vm := f.serve(host, vhostuser.Options{Workers: 2, Poll: vhostuser.PollNever},
 		frontend.Options{Queues: 2, Memory: frontend.MemoryOptions{Size: 8 * mib, Regions: 2}})
 	load.Length, load.Depth, load.MaxSize = 256<<10, 4, 32<<10
-	_, err := frontend.Verify(f.Context(), vm, load)
+	_, err := loadtest.Verify(f.Context(), vm, load)
 	return host, err
 }
 
@@ -70,7 +71,7 @@ func TestIntegrityInEveryMode(t *testing.T) {
 				if mode == Cache {
 					opts.PinBudget = 4 * mib
 				}
-				host, err := f.verify(target, opts, frontend.Load{Seed: uint64(seed), Requests: 100, PunchEvery: 20})
+				host, err := f.verify(target, opts, loadtest.Load{Seed: uint64(seed), Requests: 100, PunchEvery: 20})
 				f.must(err)
 				s := host.Status()
 				target.mu.Lock()
@@ -88,7 +89,7 @@ func TestIntegrityInEveryMode(t *testing.T) {
 
 func TestWholePagesOnlyGetWholePages(t *testing.T) {
 	f := setup{pagesOnly}.apply(t)
-	host, err := f.verify(newServer(), only(ODP), frontend.Load{Requests: 200})
+	host, err := f.verify(newServer(), only(ODP), loadtest.Load{Requests: 200})
 	if s := host.Status(); err != nil || s.BytesZeroCopy == 0 || s.BytesCopied == 0 {
 		t.Errorf("%v; status %+v", err, s)
 	}
@@ -99,7 +100,7 @@ func TestDiscardsCorruptWithoutTheDetector(t *testing.T) {
 	opts := only(Locked)
 	opts.NeverDiscarded = true
 	f := newFixture(t)
-	if _, err := f.verify(newServer(), opts, frontend.Load{Requests: 500, PunchEvery: 2}); err == nil || f.nic.Counts().StaleAccesses == 0 {
+	if _, err := f.verify(newServer(), opts, loadtest.Load{Requests: 500, PunchEvery: 2}); err == nil || f.nic.Counts().StaleAccesses == 0 {
 		t.Errorf("got %v", err)
 	}
 }

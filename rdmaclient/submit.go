@@ -2,8 +2,8 @@ package rdmaclient
 
 import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
@@ -59,11 +59,11 @@ func (q *conn) Submit(cmd *nvme.Command) bool {
 	}
 	w := q.sendWithData(s, sgl)
 	if s.bounce != nil {
-		w.Parts[1], w.Count = q.pool.part(s.bounce), 2
+		w.SGEs[1], w.Count = q.pool.sge(s.bounce), 2
 		return true
 	}
 	for _, p := range cmd.Pieces {
-		w.Parts[w.Count] = verbs.Part{Addr: p.Addr, Length: uint32(len(p.Data)), Key: q.holds[p.Key].reg.LocalKey}
+		w.SGEs[w.Count] = verbs.SGE{Addr: p.Addr, Length: uint32(len(p.Data)), Key: q.holds[p.Key].reg.LocalKey}
 		w.Count++
 	}
 	q.await(w, s)
@@ -125,7 +125,7 @@ func (q *conn) expose(s *slot, sgl *nvmespec.SGL, region *verbs.Region, addr uin
 }
 
 // work queues a work request, for which there is room.
-func (q *conn) work(op verbs.Op) *verbs.Work {
+func (q *conn) work(op verbs.Op) *verbs.SendWR {
 	q.queued++
 	q.sends = q.sends[:len(q.sends)+1]
 	w := &q.sends[len(q.sends)-1]
@@ -134,14 +134,14 @@ func (q *conn) work(op verbs.Op) *verbs.Work {
 }
 
 // signal asks for a completion, which speaks for all earlier work requests too.
-func (q *conn) signal(w *verbs.Work) {
+func (q *conn) signal(w *verbs.SendWR) {
 	w.Flags |= verbs.Signaled
 	q.signaled = w.ID
 }
 
 // await keeps a command from finishing before the newest work request has. Flush
 // sees to it that a completion comes.
-func (q *conn) await(w *verbs.Work, s *slot) {
+func (q *conn) await(w *verbs.SendWR, s *slot) {
 	q.awaited.Push(awaited{w.ID, s})
 	s.awaited++
 	if w.ID-max(q.signaled, q.flushed) >= awaitedRun {
@@ -151,9 +151,9 @@ func (q *conn) await(w *verbs.Work, s *slot) {
 
 // send queues the capsule. Most sends report nothing: the response shows that
 // they arrived, and a late retransmission reads only memory of our own.
-func (q *conn) send(s *slot, length int) *verbs.Work {
+func (q *conn) send(s *slot, length int) *verbs.SendWR {
 	w := q.work(verbs.OpSend)
-	w.Parts[0], w.Count, s.number = q.control.part(s.capsule[:length]), 1, q.queued
+	w.SGEs[0], w.Count, s.number = q.control.sge(s.capsule[:length]), 1, q.queued
 	if length <= q.inline {
 		w.Flags = verbs.Inline
 	}
@@ -165,7 +165,7 @@ func (q *conn) send(s *slot, length int) *verbs.Work {
 
 // sendWithData queues a capsule to which the caller adds the data. If that is the
 // guest's, the send must be awaited: until it is acknowledged, the NIC may read again.
-func (q *conn) sendWithData(s *slot, sgl *nvmespec.SGL) *verbs.Work {
+func (q *conn) sendWithData(s *slot, sgl *nvmespec.SGL) *verbs.SendWR {
 	sgl.SetUnkeyed(nvmespec.SGLInCapsule, uint32(s.cmd.Length))
 	w := q.send(s, commandBytes)
 	w.Flags &^= verbs.Inline

@@ -8,12 +8,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/fifo"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/poller"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs/fakeverbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/poller"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/fakeverbs"
 )
 
 const (
@@ -73,7 +73,7 @@ func (f *farEnd) capsule(i int) []byte {
 }
 
 func (f *farEnd) expect(i int) error {
-	return f.QueuePair.Post([]verbs.Receive{{ID: idReceive | uint64(i), Part: f.buffer.part(f.capsule(i))}}, nil)
+	return f.QueuePair.Post([]verbs.Receive{{ID: idReceive | uint64(i), SGE: f.buffer.sge(f.capsule(i))}}, nil)
 }
 
 // await polls until a send has completed, or with sent false until a capsule is in.
@@ -125,9 +125,9 @@ func (f *farEnd) next() (c call, err error) {
 	return c, f.expect(int(got.ID & idIndex))
 }
 
-func (f *farEnd) run(w verbs.Work, mem []byte) error {
-	w.Flags, w.Count, w.Parts[0] = verbs.Signaled, 1, f.buffer.part(mem)
-	if err := f.QueuePair.Post(nil, []verbs.Work{w}); err != nil {
+func (f *farEnd) run(w verbs.SendWR, mem []byte) error {
+	w.Flags, w.Count, w.SGEs[0] = verbs.Signaled, 1, f.buffer.sge(mem)
+	if err := f.QueuePair.Post(nil, []verbs.SendWR{w}); err != nil {
 		return err
 	}
 	return f.await(true)
@@ -138,7 +138,7 @@ func (f *farEnd) transfer(op verbs.Op, ranges []keyed, data []byte) error {
 	for _, r := range ranges {
 		staged := f.buffer.mem[:r.length]
 		copy(staged, data)
-		if err := f.run(verbs.Work{Op: op, Addr: r.addr, Key: r.key}, staged); err != nil {
+		if err := f.run(verbs.SendWR{Op: op, Addr: r.addr, Key: r.key}, staged); err != nil {
 			return err
 		}
 		data = data[copy(data, staged):]
@@ -148,7 +148,7 @@ func (f *farEnd) transfer(op verbs.Op, ranges []keyed, data []byte) error {
 
 // say sends any message, and revokes the key unless that is 0.
 func (f *farEnd) say(message []byte, revoke uint32) error {
-	w := verbs.Work{Op: verbs.OpSend}
+	w := verbs.SendWR{Op: verbs.OpSend}
 	if revoke != 0 {
 		w.Op, w.Key = verbs.OpSendInvalidate, revoke
 	}

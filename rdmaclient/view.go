@@ -6,8 +6,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 )
 
 // view is a file as one domain reaches it.
@@ -129,7 +129,7 @@ func (v *view) prepare(r *guestmem.Region) {
 			c.want(ch)
 		default:
 			c.later.Push(ch)
-			c.hire()
+			c.spawn()
 		}
 	}
 }

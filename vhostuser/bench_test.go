@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/localdisk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/localdisk"
 )
 
 // BenchmarkWorker is the worker's own cost for a request to the null disk. The
@@ -25,14 +25,16 @@ func BenchmarkWorker(b *testing.B) {
 				buffers[i] = vm.Memory().At(frontend.GuestBase+uint64(8<<20+rand.IntN(192<<8)<<12), 4096)
 			}
 			server.mu.Lock()
-			w := server.current.workers[0]
+			set := server.current.sets[0]
 			server.mu.Unlock()
-			w.do(func(w *worker) { b.ReportMetric(runPasses(b, w, vm.Queues()[:c.busy], buffers), "worker-ns/request") })
+			set.do(func(set *ringSet) {
+				b.ReportMetric(runPasses(b, set, vm.Queues()[:c.busy], buffers), "worker-ns/request")
+			})
 		})
 	}
 }
 
-func runPasses(b *testing.B, w *worker, queues []*frontend.Queue, buffers []frontend.Buffer) float64 {
+func runPasses(b *testing.B, set *ringSet, queues []*frontend.Queue, buffers []frontend.Buffer) float64 {
 	all, done := make([]frontend.Request, len(queues)*fetchBatch), make([]*frontend.Request, fetchBatch)
 	var histogram [1000]int
 	for pass := 0; b.Loop(); pass++ {
@@ -50,7 +52,7 @@ func runPasses(b *testing.B, w *worker, queues []*frontend.Queue, buffers []fron
 		start := time.Now()
 		for _, q := range queues {
 			for q.UsedIndex() != q.AvailIndex() {
-				w.step()
+				set.Step()
 			}
 		}
 		histogram[min(int(time.Since(start))/len(all), len(histogram)-1)]++

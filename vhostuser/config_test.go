@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 )
 
 func (s *script) config(offset, size uint32) []byte {

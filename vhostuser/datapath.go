@@ -6,8 +6,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtioblk"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtioblk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtq"
 )
 
 const (
@@ -31,69 +31,70 @@ type slot struct {
 	awaited bool
 }
 
-// step is one pass: fetch, submit, poll, publish. It tells whether anything moved.
-func (w *worker) step() bool {
-	w.fetch()
-	moved := len(w.batch) > 0
+// Step is one pass: fetch, submit, poll, publish. It tells whether anything moved.
+func (set *ringSet) Step() bool {
+	set.fetch()
+	moved := len(set.batch) > 0
 	if moved {
-		w.queue.Submit(w.batch)
-		w.batch = w.batch[:0]
+		set.queue.Submit(set.batch)
+		set.batch = set.batch[:0]
 	}
 	for n := pollBatch; n == pollBatch; {
-		n = w.queue.Poll(w.done[:])
-		for w.finished = w.done[:n]; len(w.finished) > 0; moved = true {
-			w.finish()
+		n = set.queue.Poll(set.done[:])
+		for set.finished = set.done[:n]; len(set.finished) > 0; moved = true {
+			set.finish()
 		}
 	}
-	if !moved && len(w.touched) == 0 {
+	if !moved && len(set.touched) == 0 {
 		return false
 	}
-	w.publish()
+	set.publish()
 	return true
 }
 
-func (w *worker) open() int { return len(w.slots) - len(w.free) }
+// Open is the number of requests that are with the device.
+func (set *ringSet) Open() int { return len(set.slots) - len(set.free) }
 
-func (w *worker) full(r *ring) bool { return w.open() >= maxOpen && r.open >= fetchBatch }
+func (set *ringSet) full(r *ring) bool { return set.Open() >= maxOpen && r.open >= fetchBatch }
 
-// fetch fills the batch from the hot rings, in turns.
-func (w *worker) fetch() {
-	defer w.catch()
-	for n := len(w.hot); n > 0 && len(w.batch) < passBatch; n-- {
-		if w.turn >= len(w.hot) {
-			w.turn = 0
+// fetch fills the batch from the polled rings, in turns.
+func (set *ringSet) fetch() {
+	defer set.catch()
+	for n := len(set.polled); n > 0 && len(set.batch) < passBatch; n-- {
+		if set.turn >= len(set.polled) {
+			set.turn = 0
 		}
-		r := w.hot[w.turn]
-		w.current = r
-		w.turn++
-		if r.halted == 0 && (len(r.again) > 0 || r.vq.Ready()) {
-			if next := w.hot[w.turn%len(w.hot)]; next != r && next.halted == 0 {
+		r := set.polled[set.turn]
+		set.current = r
+		set.turn++
+		if r.halted == 0 && (len(r.resubmit) > 0 || r.vq.Ready()) {
+			if next := set.polled[set.turn%len(set.polled)]; next != r && next.halted == 0 {
 				next.vq.WarmAvail()
 			}
-			if err := w.fetchFrom(r); err != nil {
-				w.breakRing(r, err)
+			if err := set.fetchFrom(r); err != nil {
+				set.breakRing(r, err)
 			}
 		}
 	}
-	if w.passes++; w.passes%sweepEvery == 0 {
-		w.sweep()
+	if set.passes++; set.passes%sweepEvery == 0 {
+		set.sweep()
 	}
 }
 
-func (w *worker) fetchFrom(r *ring) error {
+func (set *ringSet) fetchFrom(r *ring) error {
 	r.quiet, r.virgin = 0, false
-	if len(r.again) > 0 {
-		return w.fetchAgain(r)
+	if len(r.resubmit) > 0 {
+		return set.fetchResubmitted(r)
 	}
-	if w.full(r) {
+	if set.full(r) {
 		return nil
 	}
 	r.vq.Mute()
-	heads, err := r.vq.Peek(w.heads[:])
+	heads, err := r.vq.Peek(set.heads[:])
 	for _, head := range heads {
-		s := w.spare()
-		submit, err := w.parse(r, head, s)
-		if !submit && w.postpone(r, err) {
+		s := set.spare()
+		submit, err := set.parse(r, head, s)
+		if !submit && set.postpone(r, err) {
 			return nil
 		}
 		if err == nil {
@@ -102,66 +103,66 @@ func (w *worker) fetchFrom(r *ring) error {
 		if err != nil {
 			return err
 		}
-		w.dispatch(r, s, submit)
+		set.dispatch(r, s, submit)
 	}
 	return err
 }
 
-// fetchAgain submits the requests that the ring counts as taken already.
-func (w *worker) fetchAgain(r *ring) error {
-	for len(r.again) > 0 {
-		s := w.spare()
-		submit, err := w.parse(r, r.again[0], s)
-		if !submit && w.postpone(r, err) {
+// fetchResubmitted submits the requests that the ring counts as taken already.
+func (set *ringSet) fetchResubmitted(r *ring) error {
+	for len(r.resubmit) > 0 {
+		s := set.spare()
+		submit, err := set.parse(r, r.resubmit[0], s)
+		if !submit && set.postpone(r, err) {
 			return nil
 		}
 		if err != nil {
 			return err
 		}
-		r.again = r.again[1:]
+		r.resubmit = r.resubmit[1:]
 		if r.replays > 0 {
 			r.replays--
 			s.Flags |= block.Replay
-			w.counters.replayed.Add(1)
-			if submit || w.chain.Fault == nil {
+			set.counters.replayed.Add(1)
+			if submit || set.chain.Fault == nil {
 				r.unreplayed--
 			}
 		}
-		w.dispatch(r, s, submit)
+		set.dispatch(r, s, submit)
 	}
 	return nil
 }
 
 // spare returns the slot that dispatch will use next.
-func (w *worker) spare() *slot {
-	if len(w.free) == 0 {
-		w.grow()
+func (set *ringSet) spare() *slot {
+	if len(set.free) == 0 {
+		set.grow()
 	}
-	return w.free[len(w.free)-1]
+	return set.free[len(set.free)-1]
 }
 
-func (w *worker) grow() {
+func (set *ringSet) grow() {
 	fresh := make([]slot, fetchBatch)
 	segments := make([]block.Segment, len(fresh))
 	for i := range fresh {
 		s := &fresh[i]
-		s.Tag, s.Segments = uint32(len(w.slots)), segments[i:i:i+1]
-		w.slots, w.free = append(w.slots, s), append(w.free, s)
+		s.Tag, s.Segments = uint32(len(set.slots)), segments[i:i:i+1]
+		set.slots, set.free = append(set.slots, s), append(set.free, s)
 	}
 }
 
-func (w *worker) parse(r *ring, head uint16, s *slot) (submit bool, err error) {
-	if err := r.vq.Walk(head, &w.chain); err != nil {
+func (set *ringSet) parse(r *ring, head uint16, s *slot) (submit bool, err error) {
+	if err := r.vq.Walk(head, &set.chain); err != nil {
 		return false, err
 	}
 	s.head = head
-	return w.disk.Parse(&w.chain, &s.Request)
+	return set.disk.Parse(&set.chain, &s.Request)
 }
 
 // postpone halts the ring if the request just parsed lacks memory that may be
 // about to come back.
-func (w *worker) postpone(r *ring, err error) bool {
-	if !w.inFlux || !errors.Is(err, virtq.ErrUnmapped) && !errors.Is(w.chain.Fault, virtq.ErrUnmapped) {
+func (set *ringSet) postpone(r *ring, err error) bool {
+	if !set.remapPending || !errors.Is(err, virtq.ErrUnmapped) && !errors.Is(set.chain.Fault, virtq.ErrUnmapped) {
 		return false
 	}
 	r.halted |= haltMemory
@@ -169,105 +170,105 @@ func (w *worker) postpone(r *ring, err error) bool {
 }
 
 // dispatch adds a request to the batch, or completes one that has its result.
-func (w *worker) dispatch(r *ring, s *slot, submit bool) {
+func (set *ringSet) dispatch(r *ring, s *slot, submit bool) {
 	if submit {
-		w.free = w.free[:len(w.free)-1]
+		set.free = set.free[:len(set.free)-1]
 		s.ring, s.Source = r, uint16(r.index)
 		r.open++
-		w.batch = append(w.batch, &s.Request.Request)
+		set.batch = append(set.batch, &s.Request.Request)
 		return
 	}
 	if s.Err != nil && !errors.Is(s.Err, virtioblk.ErrUnsupported) {
-		w.counters.invalid.Add(1)
-		if entry := w.log.Check(zap.WarnLevel, "the guest sent a bad request"); entry != nil {
+		set.counters.invalid.Add(1)
+		if entry := set.log.Check(zap.WarnLevel, "the guest sent a bad request"); entry != nil {
 			entry.Write(zap.Int("ring", r.index), zap.Error(s.Err))
 		}
 	}
-	w.complete(r, s)
+	set.complete(r, s)
 }
 
 // finish handles the requests that the device has returned.
-func (w *worker) finish() {
-	defer w.catch()
-	for len(w.finished) > 0 {
-		s := w.slots[w.finished[0].Tag]
-		w.finished = w.finished[1:]
+func (set *ringSet) finish() {
+	defer set.catch()
+	for len(set.finished) > 0 {
+		s := set.slots[set.finished[0].Tag]
+		set.finished = set.finished[1:]
 		r := s.ring
-		w.current, s.ring = r, nil
+		set.current, s.ring = r, nil
 		r.open--
-		w.free = append(w.free, s)
-		if s.awaited && w.arrived(r, s) {
+		set.free = append(set.free, s)
+		if s.awaited && set.arrived(r, s) {
 			continue
 		}
-		w.count(s)
-		w.complete(r, s)
+		set.count(s)
+		set.complete(r, s)
 	}
 }
 
 // arrived notes the return of an awaited request, and tells whether it stays open
 // in its ring. The session's next call comes after this pass has published.
-func (w *worker) arrived(r *ring, s *slot) bool {
+func (set *ringSet) arrived(r *ring, s *slot) bool {
 	s.awaited = false
-	if w.awaited--; w.awaited == 0 && w.draining {
-		w.draining = false
-		w.drained <- struct{}{}
+	if set.awaited--; set.awaited == 0 && set.draining {
+		set.draining = false
+		set.drained <- struct{}{}
 	}
 	if !errors.Is(s.Err, block.ErrCanceled) {
 		return false
 	}
-	r.again = append(r.again, s.head)
-	if w.dirty != nil {
-		s.Log(w.dirty)
+	r.resubmit = append(r.resubmit, s.head)
+	if set.dirty != nil {
+		s.Log(set.dirty)
 	}
 	return true
 }
 
-func (w *worker) count(s *slot) {
-	t := &w.tally[s.Op]
+func (set *ringSet) count(s *slot) {
+	t := &set.tally[s.Op]
 	t.Requests++
 	if s.Err == nil {
 		t.Bytes += s.Length
 		return
 	}
 	t.Errors++
-	if entry := w.log.Check(zap.ErrorLevel, "a request failed"); entry != nil {
+	if entry := set.log.Check(zap.ErrorLevel, "a request failed"); entry != nil {
 		entry.Write(zap.Stringer("op", s.Op), zap.Uint64("offset", s.Offset), zap.Uint64("bytes", s.Length), zap.Error(s.Err))
 	}
 }
 
 // complete writes, then logs, then pushes: a page that is logged before its last
 // write could reach a migration's destination without it.
-func (w *worker) complete(r *ring, s *slot) {
+func (set *ringSet) complete(r *ring, s *slot) {
 	s.Finish()
-	if w.dirty != nil {
-		s.Log(w.dirty)
+	if set.dirty != nil {
+		s.Log(set.dirty)
 	}
 	r.vq.Push(s.head, s.Written)
-	w.touch(r)
+	set.touch(r)
 }
 
 // publish shows this pass's results to Stats and then to the guest.
-func (w *worker) publish() {
-	if len(w.touched) > 1 {
-		for _, r := range w.touched {
+func (set *ringSet) publish() {
+	if len(set.touched) > 1 {
+		for _, r := range set.touched {
 			r.vq.WarmUsed()
 		}
 	}
-	w.counters.add(&w.tally)
-	if open := uint64(w.open()); open != w.counters.inFlight.Load() {
-		w.counters.inFlight.Store(open)
+	set.counters.add(&set.tally)
+	if open := uint64(set.Open()); open != set.counters.inFlight.Load() {
+		set.counters.inFlight.Store(open)
 	}
-	for len(w.touched) > 0 {
-		w.publishRings()
+	for len(set.touched) > 0 {
+		set.publishRings()
 	}
 }
 
-func (w *worker) publishRings() {
-	defer w.catch()
-	for len(w.touched) > 0 {
-		r := w.touched[len(w.touched)-1]
-		w.touched = w.touched[:len(w.touched)-1]
-		w.current, r.touched = r, false
+func (set *ringSet) publishRings() {
+	defer set.catch()
+	for len(set.touched) > 0 {
+		r := set.touched[len(set.touched)-1]
+		set.touched = set.touched[:len(set.touched)-1]
+		set.current, r.touched = r, false
 		if r.vq.Publish() || r.owed {
 			r.owed = false
 			r.call.signal()

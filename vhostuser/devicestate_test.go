@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 )
 
 const (

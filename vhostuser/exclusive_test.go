@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 )
 
 func TestAVMIsAttachedOnceFromItsFirstStartUntilItLeaves(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 )
 
 // script plays a front end word by word. It borrows memory and a ring from a VM.
@@ -238,8 +238,8 @@ func TestOnlyFilesThatThePeerCouldSendAreReopened(t *testing.T) {
 	if _, err := openPeerFile(unix.Ucred{Pid: self.Pid, Uid: self.Uid + 1}, fileID(fd)); err == nil {
 		t.Error("another user's file was opened")
 	}
-	again, err := openPeerFile(self, fileID(fd))
-	must(t, errors.Join(err, unix.Close(again)))
+	resubmit, err := openPeerFile(self, fileID(fd))
+	must(t, errors.Join(err, unix.Close(resubmit)))
 }
 
 func TestUnsharedMemoryIsExplained(t *testing.T) {

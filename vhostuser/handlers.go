@@ -7,7 +7,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtq"
 )
 
 type handler struct {

@@ -50,16 +50,16 @@ func onHangUp(conn *net.UnixConn, f func()) (stop func(), err error) {
 // checkHangUp halts the worker's rings for good and cancels its requests, if the
 // front end has hung up. They stay marked in the inflight area, for a front end
 // that comes back.
-func (w *worker) checkHangUp() {
-	if !hungUp(w.conn) {
+func (set *ringSet) checkHangUp() {
+	if !hungUp(set.conn) {
 		return
 	}
-	if w.haltAll(haltHungUp); w.hungUp {
+	if set.haltAll(haltHungUp); set.hungUp {
 		return
 	}
-	w.hungUp = true
-	if w.markAwaited(anySlot); w.awaited > 0 {
-		w.log.Warn("the front end has hung up: canceling its requests", zap.Int("requests", w.awaited))
-		w.queue.Cancel(func(*block.Request) bool { return true })
+	set.hungUp = true
+	if set.markAwaited(anySlot); set.awaited > 0 {
+		set.log.Warn("the front end has hung up: canceling its requests", zap.Int("requests", set.awaited))
+		set.queue.Cancel(func(*block.Request) bool { return true })
 	}
 }

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 )
 
 // heldVM has reconnected with logging on. Its first ring has a write that is older

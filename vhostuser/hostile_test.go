@@ -14,8 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/memtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/memtest"
 )
 
 func TestBadRequestsGetAStatusAndFewLogLines(t *testing.T) {

@@ -1,89 +1,80 @@
 package vhostuser
 
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
 const (
 	// Armed rings are looked at once in sweepEvery passes. A busy worker so hears
 	// of them without a system call, and idle ones cost it next to nothing.
 	sweepEvery = 16
-	// coolAfter is the number of sweeps after which a ring with no request is armed.
-	coolAfter = 1024
-	// yieldEvery is the number of passes between two calls of thread.yield.
-	yieldEvery = 256
-	// idleAfter is the number of naps with no news after which a worker sleeps in
-	// a way that costs more to wake from, and nothing while it lasts.
-	idleAfter = 2
+	// quietSweeps is the number of sweeps after which a ring with no request is armed.
+	quietSweeps = 1024
 )
 
-// sweep moves rings between hot and armed, for a worker that is not sleeping.
-func (w *worker) sweep() {
-	if len(w.rings) == 1 && len(w.hot) == 1 {
+// sweep moves rings between polled and armed, for a worker that is not sleeping.
+func (set *ringSet) sweep() {
+	if len(set.rings) == 1 && len(set.polled) == 1 {
 		return
 	}
-	if w.pacer.most != PollAlways {
-		w.cool(coolAfter)
+	if !set.pool.AlwaysPolls() {
+		set.stopPolling(quietSweeps)
 	}
-	for _, r := range w.rings {
-		if w.current = r; !r.hot && r.halted == 0 && r.vq.Ready() {
-			w.heat(r)
+	for _, r := range set.rings {
+		if set.current = r; !r.polled && r.halted == 0 && r.vq.Ready() {
+			set.startPolling(r)
 		}
 	}
 }
 
-// cool arms the hot rings that have been quiet for so many sweeps. It reports
+// stopPolling arms the polled rings that have been quiet for so many sweeps. It reports
 // false if one of those turned out to have a request.
-func (w *worker) cool(after int) bool {
+func (set *ringSet) stopPolling(after int) bool {
 	cooled := true
-	for i := len(w.hot) - 1; i >= 0; i-- {
-		r := w.hot[i]
-		if r.quiet++; r.quiet <= after || r.halted == 0 && w.full(r) {
+	for i := len(set.polled) - 1; i >= 0; i-- {
+		r := set.polled[i]
+		if r.quiet++; r.quiet <= after || r.halted == 0 && set.full(r) {
 			continue
 		}
-		if w.current = r; r.halted == 0 && !r.vq.Arm() {
+		if set.current = r; r.halted == 0 && !r.vq.Arm() {
 			cooled = false
 			continue
 		}
-		r.hot = false
-		w.hot[i] = w.hot[len(w.hot)-1]
-		w.hot = w.hot[:len(w.hot)-1]
+		r.polled = false
+		set.polled[i] = set.polled[len(set.polled)-1]
+		set.polled = set.polled[:len(set.polled)-1]
 	}
 	return cooled
 }
 
-func (w *worker) armRings() (armed bool) {
-	defer w.catch()
-	return w.cool(0)
+func (set *ringSet) armRings() (armed bool) {
+	defer set.catch()
+	return set.stopPolling(0)
 }
 
-// sleep waits for a kick, the device or the session.
-func (w *worker) sleep() {
-	w.thread.yield()
-	if !w.armRings() {
-		return
+// Arm asks the guest for kicks, and the device for a wake-up.
+func (set *ringSet) Arm() time.Duration {
+	if !set.armRings() {
+		return 0
 	}
-	limit := w.queue.Arm()
-	if limit <= 0 {
-		return
-	}
-	wait := w.poller.Wait
-	if w.naps > 0 {
-		wait = w.poller.Nap
-	}
-	events := wait(limit)
-	if len(events) == 0 && w.naps > 0 {
-		w.naps--
-	}
-	// A sleep that a signal ends, as SIGCONT does, reports no event, and a full
-	// list may leave the socket's out.
-	if len(events) == 0 || len(events) == cap(events) {
-		w.checkHangUp()
+	return set.queue.Arm()
+}
+
+// Woken polls the rings that were kicked, and notices a hang-up.
+func (set *ringSet) Woken(events []unix.EpollEvent, complete bool) {
+	if !complete {
+		set.checkHangUp()
 	}
 	for _, event := range events {
-		if event.Fd == w.connFD {
-			w.checkHangUp()
+		if int(event.Fd) == set.connFD {
+			set.checkHangUp()
 		}
-		if r := w.byKick[eventFD(event.Fd)]; r != nil {
-			w.heat(r)
+		if r := set.byKick[eventFD(event.Fd)]; r != nil {
+			set.startPolling(r)
 			if r.virgin && r.halted == 0 {
-				w.checkShared(r)
+				set.checkShared(r)
 			}
 		}
 	}
@@ -91,11 +82,11 @@ func (w *worker) sleep() {
 
 // checkShared notices a QEMU that has mapped its memory file privately: we then
 // see zeroes where the guest sees its ring. QEMU kicks once by itself.
-func (w *worker) checkShared(r *ring) {
-	defer w.catch()
-	w.current = r
+func (set *ringSet) checkShared(r *ring) {
+	defer set.catch()
+	set.current = r
 	if r.emptyKicks += r.kick.take(); r.emptyKicks > 1 && !r.vq.Ready() {
 		r.virgin = false
-		w.log.Warn("the guest announces requests that are not there, so it seems that " + problemUnshared)
+		set.log.Warn("the guest announces requests that are not there, so it seems that " + problemUnshared)
 	}
 }

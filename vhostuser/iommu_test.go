@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 )
 
 func TestNoRingStartsBehindAVirtualIOMMU(t *testing.T) {

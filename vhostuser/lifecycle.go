@@ -11,7 +11,7 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtq"
 )
 
 const (
@@ -104,20 +104,20 @@ func (s *session) runRing(v *vring, vq *virtq.Ring, open []uint16) (err error) {
 			s.stopDevice()
 		}
 	}()
-	w, err := s.workerFor(v.index)
+	set, err := s.ringSetFor(v.index)
 	if err != nil {
 		return err
 	}
 	r := newRing(v, vq, open)
-	if w.do(func(w *worker) { err = w.adopt(r, v.kick) }); err != nil {
+	if set.do(func(set *ringSet) { err = set.adopt(r, v.kick) }); err != nil {
 		return err
 	}
-	v.ring, v.worker, v.held = r, w, false
+	v.ring, v.ringSet, v.held = r, set, false
 	s.running++
 
 	// The worker runs a batch between any two calls.
 	var replayed bool
-	w.do(func(*worker) { replayed = r.unreplayed == 0 })
+	set.do(func(*ringSet) { replayed = r.unreplayed == 0 })
 	if len(open) > 0 {
 		s.log.Info("replaying the requests that the last process left open", zap.Int("ring", v.index), zap.Int("requests", len(open)))
 	}
@@ -143,12 +143,12 @@ func (s *session) pauseRing(v *vring) error {
 	}
 	defer func() { s.lastStop = time.Now() }()
 
-	v.worker.do(func(w *worker) {
-		w.catchUp(r, int(v.layout.Size))
+	v.ringSet.do(func(set *ringSet) {
+		set.catchUp(r, int(v.layout.Size))
 		r.halted |= haltDisabled
 	})
 	s.drain(s.stopBy, func(sl *slot) bool { return sl.ring == r })
-	v.worker.do(func(*worker) {}) // the pass that ended the drain has published
+	v.ringSet.do(func(*ringSet) {}) // the pass that ended the drain has published
 	if hungUp(s.conn) {
 		return io.EOF // what was canceled stays marked, and none of it fails
 	}
@@ -170,8 +170,8 @@ func (s *session) stopRing(v *vring) error {
 	if err := s.pauseRing(v); err != nil {
 		return err
 	}
-	v.worker.do(func(w *worker) { w.retire(r) })
-	v.base, v.ring, v.worker = r.vq.Base(), nil, nil
+	v.ringSet.do(func(set *ringSet) { set.retire(r) })
+	v.base, v.ring, v.ringSet = r.vq.Base(), nil, nil
 	if s.running--; s.running > 0 {
 		return nil
 	}
@@ -202,44 +202,44 @@ func (s *session) drain(deadline time.Time, match func(*slot) bool) {
 	s.show(true)
 	ctx, cancel := context.WithDeadline(s.final, deadline)
 	defer cancel()
-	s.onWorkers(func(w *worker) { w.await(match) })
-	var late []*worker
-	for _, w := range s.workers {
-		if !w.wait(w.drained, ctx.Done()) {
-			late = append(late, w)
+	s.onRingSets(func(set *ringSet) { set.await(match) })
+	var late []*ringSet
+	for _, set := range s.sets {
+		if !set.wait(set.drained, ctx.Done()) {
+			late = append(late, set)
 		}
 	}
 	if len(late) > 0 {
-		s.onWorkers((*worker).cancel)
+		s.onRingSets((*ringSet).cancel)
 	}
-	for _, w := range late {
-		w.wait(w.drained, nil)
+	for _, set := range late {
+		set.wait(set.drained, nil)
 	}
 }
 
-// workerFor returns the worker of the ring with an index, and starts it if need be.
-func (s *session) workerFor(index int) (*worker, error) {
+// ringSetFor returns the set for the ring with an index, and adds it if need be.
+func (s *session) ringSetFor(index int) (*ringSet, error) {
 	if most := s.server.dev.Info().MaxQueues; most > 0 {
-		s.maxWorker = min(s.maxWorker, most)
+		s.maxSets = min(s.maxSets, most)
 	}
-	for len(s.workers) <= index%s.maxWorker {
-		w, err := s.startWorker(len(s.workers))
+	for len(s.sets) <= index%s.maxSets {
+		set, err := s.addRingSet()
 		if err == nil {
-			s.workers = append(s.workers, w)
+			s.sets = append(s.sets, set)
 			continue
 		}
-		if len(s.workers) == 0 {
+		if len(s.sets) == 0 {
 			return nil, err
 		}
-		s.log.Warn("cannot start another worker", zap.Int("workers", len(s.workers)), zap.Error(err))
-		s.maxWorker = len(s.workers)
+		s.log.Warn("cannot start another worker", zap.Int("workers", len(s.sets)), zap.Error(err))
+		s.maxSets = len(s.sets)
 	}
-	return s.workers[index%s.maxWorker], nil
+	return s.sets[index%s.maxSets], nil
 }
 
-func (s *session) onWorkers(f func(*worker)) {
-	for _, w := range s.workers {
-		w.do(f)
+func (s *session) onRingSets(f func(*ringSet)) {
+	for _, set := range s.sets {
+		set.do(f)
 	}
 }
 

@@ -10,7 +10,8 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 )
 
 const (
@@ -72,7 +73,7 @@ func TestBoundedStopPutsEveryUnfinishedRequestBack(t *testing.T) {
 func TestStopsUnderLoadFailAndLoseNothing(t *testing.T) {
 	b := serve(t, Options{StopTimeout: time.Millisecond, Workers: 2})
 	vm := b.dial(frontend.Options{Queues: 2, QueueSize: 8, StartIndex: 65400})
-	v, err := frontend.NewVerifier(vm, frontend.Load{Seed: 1, Depth: 8, Length: 256 << 10, MaxSize: 4096})
+	v, err := loadtest.NewVerifier(vm, loadtest.Load{Seed: 1, Depth: 8, Length: 256 << 10, MaxSize: 4096})
 	must(t, err)
 	ctx, stop := context.WithCancel(t.Context())
 	wait, _ := background(t, func() error { _, err := v.Run(ctx); stop(); return err })
@@ -363,7 +364,7 @@ func TestRandomLifeUnderLoad(t *testing.T) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		b := serve(t, Options{Workers: 2})
 		vm := b.dial(frontend.Options{Queues: 3, QueueSize: 32, MemSlots: seed%2 == 0, StartIndex: 65000})
-		v, err := frontend.NewVerifier(vm, frontend.Load{Seed: seed, Depth: 6, Length: 256 << 10, MaxSize: 4096})
+		v, err := loadtest.NewVerifier(vm, loadtest.Load{Seed: seed, Depth: 6, Length: 256 << 10, MaxSize: 4096})
 		must(t, err)
 		ctx, stop := context.WithCancel(t.Context())
 		wait, _ := background(t, func() error { _, err := v.Run(ctx); stop(); return err })

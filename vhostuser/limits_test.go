@@ -7,9 +7,9 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/memtest"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/memtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtq"
 )
 
 func TestMemorySlotsRunOut(t *testing.T) {

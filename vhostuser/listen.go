@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/account"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/account"
 )
 
 // maxSocketPath leaves room for the terminating zero, which QEMU needs.

@@ -9,13 +9,13 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtq"
 )
 
-// fluxTime is how long after REM_MEM_REG a request into unknown memory waits
+// remapTime is how long after REM_MEM_REG a request into unknown memory waits
 // before it fails. QEMU resizes a region by removing it and adding it again, while
 // the guest runs.
-const fluxTime = 2 * time.Second
+const remapTime = 2 * time.Second
 
 // offered is a region as the front end sends it.
 type offered struct {
@@ -69,7 +69,7 @@ func (s *session) remMemReg(m *message) error {
 	if len(rest) == len(s.mem.Regions()) {
 		return fmt.Errorf("there is no region of %d bytes at %#x", r.Region.Size, r.Region.Guest)
 	}
-	s.inFlux = time.After(fluxTime)
+	s.remapPending = time.After(remapTime)
 	return s.changeMemory(rest, nil)
 }
 
@@ -89,7 +89,7 @@ func (s *session) changeMemory(keep []*guestmem.Region, offers []offered) error 
 
 	gone := slices.DeleteFunc(slices.Clone(s.mem.Regions()), func(r *guestmem.Region) bool { return next.Find(r.Guest) == r })
 	if len(gone) > 0 {
-		s.onWorkers(func(w *worker) { w.haltAll(haltMemory) })
+		s.onRingSets(func(set *ringSet) { set.haltAll(haltMemory) })
 		s.drain(time.Now().Add(s.server.options.StopTimeout), func(sl *slot) bool {
 			return slices.ContainsFunc(gone, func(r *guestmem.Region) bool { return sl.Uses(r) || sl.ring.vq.Uses(r) })
 		})
@@ -108,7 +108,7 @@ func (s *session) mapRegions(keep []*guestmem.Region, offers []offered) (next *g
 	for _, o := range offers {
 		r := s.mem.Find(o.Guest)
 		if r == nil || r.Layout != o.Layout || r.File != fileID(o.fd) {
-			if r, err = guestmem.NewRegion(o.fd, o.Layout); err != nil {
+			if r, err = s.server.options.Group.mappings.NewRegion(o.fd, o.Layout); err != nil {
 				return nil, fresh, err
 			}
 			fresh = append(fresh, r)
@@ -155,8 +155,8 @@ func (s *session) releaseRegions(regions []*guestmem.Region) {
 
 // installMemory moves the rings to the current map, and lets them go on.
 func (s *session) installMemory() {
-	mem, inFlux := s.mem, s.inFlux != nil
-	s.onWorkers(func(w *worker) { w.remap(mem, inFlux) })
+	mem, remapPending := s.mem, s.remapPending != nil
+	s.onRingSets(func(set *ringSet) { set.remap(mem, remapPending) })
 }
 
 func (s *session) setLogBase(m *message) error {
@@ -212,9 +212,9 @@ func (s *session) markAllDirty() {
 // it began.
 func (s *session) installLog() {
 	log := s.activeLog()
-	s.onWorkers(func(w *worker) {
-		w.dirty = log
-		for _, r := range w.rings {
+	s.onRingSets(func(set *ringSet) {
+		set.dirty = log
+		for _, r := range set.rings {
 			r.setLog(log)
 		}
 	})

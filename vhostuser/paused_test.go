@@ -4,7 +4,7 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 )
 
 func TestAMigrationIsWarnedOfWhileTheVMMayHaveReconnectedPaused(t *testing.T) {

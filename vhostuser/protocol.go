@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtq"
 )
 
 // The wire format, as in QEMU's docs/interop/vhost-user.rst. Numbers travel in

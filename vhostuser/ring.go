@@ -4,7 +4,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtq"
 )
 
 // halt is a set of reasons why no request is taken from a ring. Those that are
@@ -23,15 +23,15 @@ const (
 type ring struct {
 	vq      *virtq.Ring
 	halted  halt
-	hot     bool
+	polled  bool
 	touched bool
 	owed    bool // an interrupt, whatever the guest asked for
 	quiet   int  // sweeps since its last request
 	open    int  // requests with the device
 
-	// again lists heads that were taken but are not with the device: left by the
+	// resubmit lists heads that were taken but are not with the device: left by the
 	// last process, or canceled. The first replays of them are of the first kind.
-	again      []uint16
+	resubmit   []uint16
 	replays    int
 	unreplayed int // of the last process's requests, those that the device has not got
 
@@ -44,7 +44,7 @@ type ring struct {
 
 func newRing(v *vring, vq *virtq.Ring, open []uint16) *ring {
 	return &ring{
-		vq: vq, again: open, replays: len(open), unreplayed: len(open),
+		vq: vq, resubmit: open, replays: len(open), unreplayed: len(open),
 		index: v.index, virgin: vq.Base() == 0,
 		ringEvents: ringEvents{noEvent, v.call, v.fault}, ringLog: v.ringLog,
 	}
@@ -57,59 +57,59 @@ func (r *ring) setLog(log *guestmem.DirtyLog) {
 	r.vq.SetLog(log, r.logAddr)
 }
 
-// heat has a ring polled in every pass.
-func (w *worker) heat(r *ring) {
+// startPolling has a ring polled in every pass.
+func (set *ringSet) startPolling(r *ring) {
 	r.quiet = 0
-	if !r.hot {
-		r.hot = true
-		w.hot = append(w.hot, r)
+	if !r.polled {
+		r.polled = true
+		set.polled = append(set.polled, r)
 	}
 }
 
-func (w *worker) haltAll(reason halt) {
-	for _, r := range w.rings {
+func (set *ringSet) haltAll(reason halt) {
+	for _, r := range set.rings {
 		r.halted |= reason
 	}
 }
 
 // resume lifts reasons to halt. Kicks were ignored meanwhile, so it polls.
-func (w *worker) resume(r *ring, reasons halt) {
+func (set *ringSet) resume(r *ring, reasons halt) {
 	r.halted &^= reasons
-	w.heat(r)
+	set.startPolling(r)
 }
 
 // touch has a ring's completions published at the end of the pass.
-func (w *worker) touch(r *ring) {
+func (set *ringSet) touch(r *ring) {
 	if !r.touched {
 		r.touched = true
-		w.touched = append(w.touched, r)
+		set.touched = append(set.touched, r)
 	}
 }
 
 // interrupt has the guest look at a ring at the end of the pass.
-func (w *worker) interrupt(r *ring) {
+func (set *ringSet) interrupt(r *ring) {
 	r.owed = true
-	w.touch(r)
+	set.touch(r)
 }
 
 // breakRing halts a ring for good, and tells the front end.
-func (w *worker) breakRing(r *ring, cause error) {
+func (set *ringSet) breakRing(r *ring, cause error) {
 	if r.halted&haltBroken != 0 {
 		return
 	}
 	r.halted |= haltBroken
-	w.counters.broken.Add(1)
-	w.log.Error("halted a ring until the guest resets the device", zap.Int("ring", r.index), zap.Error(cause))
+	set.counters.broken.Add(1)
+	set.log.Error("halted a ring until the guest resets the device", zap.Int("ring", r.index), zap.Error(cause))
 	r.fault.signal()
 }
 
 // catch is deferred by the functions that touch shared memory on behalf of
-// w.current. Each keeps its progress in the worker, so that it can be called again.
-func (w *worker) catch() {
+// set.current. Each keeps its progress in the worker, so that it can be called again.
+func (set *ringSet) catch() {
 	if p := recover(); p != nil {
 		if !guestmem.IsFault(p) {
 			panic(p)
 		}
-		w.breakRing(w.current, guestmem.ErrFault)
+		set.breakRing(set.current, guestmem.ErrFault)
 	}
 }

@@ -3,10 +3,10 @@
 //
 // A [Server] has one front end at a time. Its session runs on one goroutine,
 // which answers messages, maps memory and does all else that can block. Workers
-// run the rings: each owns some of them and one [block.Queue], and carries
-// requests from ring to completion with no lock and no allocation. The session
-// changes a worker's state only by sending it a function, which runs between two
-// batches.
+// run the rings, and servers can share them as a [Group]. Each has a set of the
+// disk's rings and one [block.Queue], and carries requests from ring to completion
+// with no lock and no allocation. The session changes a set only by sending its
+// worker a function, which runs between two batches.
 //
 //	front end ──messages──▶ session ──functions──▶ worker ◀──rings──▶ guest
 //	                                                  │
@@ -22,7 +22,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -32,13 +31,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtioblk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/reactor"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtioblk"
 )
 
 // The ends of the range of [Options.Poll].
 const (
-	PollNever  time.Duration = -1
-	PollAlways               = block.Forever
+	PollNever  time.Duration = reactor.PollNever
+	PollAlways               = reactor.PollAlways
 )
 
 // DefaultStopTimeout is what an [Options.StopTimeout] of 0 means.
@@ -60,6 +60,8 @@ type Options struct {
 	// only while that has been paying off. 0 chooses a limit from the speed of
 	// the machine.
 	Poll time.Duration
+	// Group, if set, has the workers, and Workers, CPUs and Poll do not count.
+	Group *Group
 
 	// StopTimeout is how long open requests get when a ring stops, memory is
 	// removed or the server ends, before they are canceled.
@@ -80,7 +82,6 @@ type Options struct {
 type Server struct {
 	dev     block.Device
 	options Options
-	pacer   pacer // as each worker starts with it
 	log     *zap.Logger
 
 	connections atomic.Uint64
@@ -94,24 +95,24 @@ type Server struct {
 
 // NewServer checks the options. The caller closes dev, after serving has ended.
 func NewServer(dev block.Device, o Options) (*Server, error) {
-	if err := errors.Join(virtioblk.CheckSerial(o.Serial), checkCPUs(o.CPUs)); err != nil {
+	if err := virtioblk.CheckSerial(o.Serial); err != nil {
 		return nil, err
-	}
-	if o.Workers < 0 || o.Workers > maxRings {
-		return nil, fmt.Errorf("%d workers are impossible: choose 1 to %d, or 0 for the default", o.Workers, maxRings)
 	}
 	if o.StopTimeout < 0 {
 		return nil, fmt.Errorf("the stop timeout %v is negative", o.StopTimeout)
 	}
 	o.StopTimeout = cmp.Or(o.StopTimeout, DefaultStopTimeout)
-	if o.Workers == 0 {
-		o.Workers = min(max(cmp.Or(len(o.CPUs), runtime.NumCPU())/4, 1), 4)
+	if o.Group == nil {
+		var err error
+		if o.Group, err = NewGroup(o); err != nil {
+			return nil, err
+		}
 	}
 	// Guest and front end can make us log at will.
 	log := cmp.Or(o.Logger, zap.NewNop()).WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		return zapcore.NewSamplerWithOptions(core, 10*time.Second, 5, 0)
 	}))
-	return &Server{dev: dev, options: o, pacer: newPacer(o.Poll, sleepCost), log: log, view: Stats{State: StateWaiting}}, nil
+	return &Server{dev: dev, options: o, log: log, view: Stats{State: StateWaiting}}, nil
 }
 
 // Serve serves the front ends that connect to a Unix socket, one after the other.

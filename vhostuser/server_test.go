@@ -14,8 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/localdisk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/localdisk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 )
 
 func TestVerifyingLoad(t *testing.T) {
@@ -35,7 +36,7 @@ func TestVerifyingLoad(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			b := serve(t, c.server)
-			report, err := frontend.Verify(t.Context(), b.dial(c.vm), frontend.Load{Seed: 1, Depth: 6, Requests: 400, Length: 256 << 10, MaxSize: 8192})
+			report, err := loadtest.Verify(t.Context(), b.dial(c.vm), loadtest.Load{Seed: 1, Depth: 6, Requests: 400, Length: 256 << 10, MaxSize: 8192})
 			must(t, err)
 			if report.BytesChecked == 0 || report.OutOfOrder == 0 {
 				t.Errorf("the load showed nothing: %+v", report)

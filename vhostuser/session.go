@@ -13,7 +13,7 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtioblk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtioblk"
 )
 
 // silenceTimeout is how long a new front end may say nothing before that is logged.
@@ -52,23 +52,23 @@ type session struct {
 	hold       hold
 	transfer   <-chan error // of a device state that is being loaded
 
-	mem       *guestmem.Map
-	inFlux    <-chan time.Time // while a removed region may yet come back
-	dirty     *guestmem.DirtyLog
-	logLost   bool // all memory is still to be marked in it
-	inflight  inflight
-	vrings    [maxRings]*vring
-	running   int // rings
-	workers   []*worker
-	stopBy    time.Time // shared by the rings that stop together
-	lastStop  time.Time
-	maxWorker int
+	mem          *guestmem.Map
+	remapPending <-chan time.Time // while a removed region may yet come back
+	dirty        *guestmem.DirtyLog
+	logLost      bool // all memory is still to be marked in it
+	inflight     inflight
+	vrings       [maxRings]*vring
+	running      int // rings
+	sets         []*ringSet
+	stopBy       time.Time // shared by the rings that stop together
+	lastStop     time.Time
+	maxSets      int
 }
 
 func newSession(s *Server, conn *net.UnixConn) *session {
 	next := &session{
 		server: s, log: s.log, conn: conn, gone: make(chan struct{}),
-		channel: -1, mem: new(guestmem.Map), maxWorker: s.options.Workers,
+		channel: -1, mem: new(guestmem.Map), maxSets: s.options.Group.pool.Size(),
 	}
 	withFD(conn, func(fd int) {
 		if peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
@@ -176,8 +176,8 @@ func (s *session) run(ctx context.Context, messages <-chan *message) error {
 		case <-resized:
 			s.refreshDisk()
 			s.announceSize(false)
-		case <-s.inFlux:
-			s.inFlux = nil
+		case <-s.remapPending:
+			s.remapPending = nil
 			s.installMemory()
 		case <-silence:
 			if !s.spoke {
@@ -246,7 +246,7 @@ func (s *session) disk() virtioblk.Disk {
 
 func (s *session) refreshDisk() {
 	disk := s.disk()
-	s.onWorkers(func(w *worker) { w.disk = disk })
+	s.onRingSets(func(set *ringSet) { set.disk = disk })
 }
 
 // announceSize has the front end read the configuration again, if its size may be
@@ -273,18 +273,18 @@ func (s *session) complain(problem string) {
 // quiesce brings all I/O to an end. Unlike a stop that the front end asked for, it
 // leaves what did not finish marked in the inflight area.
 func (s *session) quiesce() {
-	s.onWorkers(func(w *worker) { w.haltAll(haltDisabled) })
+	s.onRingSets(func(set *ringSet) { set.haltAll(haltDisabled) })
 	s.drain(time.Now().Add(s.server.options.StopTimeout), anySlot)
 }
 
 // releaseDevice ends the session's use of the device. No request is open.
 func (s *session) releaseDevice(restarting bool) {
-	for _, w := range s.workers {
-		if err := w.close(); err != nil {
+	for _, set := range s.sets {
+		if err := set.close(); err != nil {
 			s.log.Warn("cannot close a queue", zap.Error(err))
 		}
 	}
-	s.workers = nil
+	s.sets = nil
 	s.detach(restarting)
 	if s.running > 0 {
 		s.stopDevice()

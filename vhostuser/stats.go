@@ -110,7 +110,7 @@ func (s *session) show(stopping bool) {
 		Migrating: s.activeLog() != nil,
 		PeerPID:   int(s.peer.Pid),
 		Rings:     s.running,
-		Workers:   len(s.workers),
+		Workers:   len(s.sets),
 		Regions:   len(s.mem.Regions()),
 	}
 	for _, r := range s.mem.Regions() {

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtq"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtq"
 )
 
 // vring is what the front end has said about a ring. It runs from the moment that
@@ -25,8 +25,8 @@ type vring struct {
 	held      bool   // it would run but for a hold, and has been neither run nor stopped since
 	startedAt uint16 // its available index when it was first ready to run
 
-	ring   *ring // while it runs; the worker's to touch
-	worker *worker
+	ring    *ring // while it runs; the worker's to touch
+	ringSet *ringSet
 }
 
 // ringLog says whether and where a used ring is logged.
@@ -122,9 +122,9 @@ func (s *session) setVringAddr(m *message) error {
 	}
 	v.layout, v.ringLog = layout, ringLog{a.Flags&ringFlagLog != 0, a.Log}
 	if v.ring != nil { // a migration begins or ends
-		v.worker.do(func(w *worker) {
+		v.ringSet.do(func(set *ringSet) {
 			v.ring.ringLog = v.ringLog
-			v.ring.setLog(w.dirty)
+			v.ring.setLog(set.dirty)
 		})
 	}
 	return nil
@@ -139,7 +139,7 @@ func (s *session) setVringKick(m *message) error {
 		return errors.New("a ring needs a kick descriptor")
 	}
 	if v.ring != nil {
-		v.worker.do(func(w *worker) { err = w.watch(v.ring, kick) })
+		v.ringSet.do(func(set *ringSet) { err = set.watch(v.ring, kick) })
 		if err != nil {
 			kick.replace(noEvent)
 			return err
@@ -158,9 +158,9 @@ func (s *session) setVringCall(m *message) error {
 		return err
 	}
 	if v.ring != nil {
-		v.worker.do(func(w *worker) {
+		v.ringSet.do(func(set *ringSet) {
 			v.ring.call = call
-			w.interrupt(v.ring) // the last one may have gone to the old descriptor
+			set.interrupt(v.ring) // the last one may have gone to the old descriptor
 		})
 	}
 	v.call.replace(call)
@@ -173,7 +173,7 @@ func (s *session) setVringErr(m *message) error {
 		return err
 	}
 	if v.ring != nil {
-		v.worker.do(func(*worker) { v.ring.fault = fault })
+		v.ringSet.do(func(*ringSet) { v.ring.fault = fault })
 	}
 	v.fault.replace(fault)
 	return nil
@@ -204,7 +204,7 @@ func (s *session) enableRing(v *vring, enable bool) error {
 		return s.pauseRing(v)
 	}
 	s.lastStop = time.Time{}
-	v.worker.do(func(w *worker) { w.resume(v.ring, haltDisabled) })
+	v.ringSet.do(func(set *ringSet) { set.resume(v.ring, haltDisabled) })
 	return nil
 }
 

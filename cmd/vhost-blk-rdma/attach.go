@@ -8,8 +8,9 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/qemu"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
 )
 
 const hotplugSynopsis = "DISK (--qmp PATH | --domain NAME)"
@@ -37,10 +38,10 @@ func (f *hotplugFlags) action(change func(context.Context, qemu.VM, qemu.Disk) e
 			return err
 		}
 		if len(disks) > 1 {
-			return usagef("name one disk at a time, and the VM with --qmp or --domain")
+			return usage.Errorf("name one disk at a time, and the VM with --qmp or --domain")
 		}
 		if f.timeout <= 0 {
-			return usagef("--timeout must be above zero")
+			return usage.Errorf("--timeout must be above zero")
 		}
 		if err := f.vm.check(); err != nil {
 			return err

@@ -10,8 +10,9 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/bench"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/bench"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 )
 
 func benchCommand() command {
@@ -65,17 +66,17 @@ func (f *benchFlags) register(fs *pflag.FlagSet) {
 
 func (f *benchFlags) run(ctx context.Context, args []string) error {
 	if len(args) > 0 && f.options.WritePercent == 100 {
-		return usagef("unexpected argument %q; a share of writes is written like --write=30", args[0])
+		return usage.Errorf("unexpected argument %q; a share of writes is written like --write=30", args[0])
 	}
 	if err := noArguments(args); err != nil {
 		return err
 	}
 	if f.socket == "" {
-		return usagef("name the backend's socket with --socket-path")
+		return usage.Errorf("name the backend's socket with --socket-path")
 	}
 	f.options.Sequential = f.pattern == "sequential"
 	if err := f.options.Validate(); err != nil {
-		return usageError{err}
+		return usage.Wrap(err)
 	}
 	result, err := bench.Run(ctx, f.socket, f.options)
 	switch {

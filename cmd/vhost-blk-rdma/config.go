@@ -12,8 +12,9 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/qemu"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
 )
 
 const (
@@ -46,6 +47,7 @@ func configCommand() command {
 			"vhost-blk-rdma config libvirt /tmp/disk.sock --dev vdb",
 			"vhost-blk-rdma config libvirt vm1 --into guest.xml > new.xml",
 		},
+		words: []string{"qemu", "libvirt"},
 		setup: func(fs *pflag.FlagSet) action {
 			f := configFlags{memory: 4 * units.GiB}
 			f.disk.register(fs)
@@ -71,19 +73,19 @@ func configCommand() command {
 
 func (f *configFlags) render(ctx context.Context, fs *pflag.FlagSet, args []string) (string, error) {
 	if len(args) == 0 {
-		return "", usagef("say what to print: config qemu DISK, or config libvirt DISK")
+		return "", usage.Errorf("say what to print: config qemu DISK, or config libvirt DISK")
 	}
 	kind := strings.ToLower(strings.TrimSpace(args[0]))
 	foreign, known := map[string][]string{"qemu": {"dev", "into"}, "libvirt": {"memory", "qemu", "json"}}[kind]
 	if !known {
-		return "", usagef("config prints for qemu or libvirt, not for %q", args[0])
+		return "", usage.Errorf("config prints for qemu or libvirt, not for %q", args[0])
 	}
 	if i := slices.IndexFunc(foreign, fs.Changed); i >= 0 {
-		return "", usagef("--%s does not apply to config %s", foreign[i], kind)
+		return "", usage.Errorf("--%s does not apply to config %s", foreign[i], kind)
 	}
 	for _, name := range []string{"memory", "hugepages", "into"} {
 		if f.diskOnly && fs.Changed(name) {
-			return "", usagef("--disk-only leaves the memory alone, so it does not go with --%s", name)
+			return "", usage.Errorf("--disk-only leaves the memory alone, so it does not go with --%s", name)
 		}
 	}
 	disks, err := f.disk.disks(args[1:])
@@ -99,7 +101,7 @@ func (f *configFlags) render(ctx context.Context, fs *pflag.FlagSet, args []stri
 
 func (f *configFlags) arguments(ctx context.Context, disks []qemu.Disk) (string, error) {
 	if f.memory < minMemory || f.memory%units.MiB != 0 {
-		return "", usagef("--memory takes whole mebibytes from 16M up, with a unit as in 4G, not %d bytes", uint64(f.memory))
+		return "", usage.Errorf("--memory takes whole mebibytes from 16M up, with a unit as in 4G, not %d bytes", uint64(f.memory))
 	}
 	version, err := f.qemuVersion(ctx)
 	if err != nil {
@@ -135,7 +137,7 @@ func (f *configFlags) qemuVersion(ctx context.Context) (qemu.Version, error) {
 	if f.version != "" {
 		version, err := qemu.ProgramVersion(ctx, f.version)
 		if err != nil {
-			return version, usagef("--qemu takes a version such as 9.2 or a QEMU program: %v", err)
+			return version, usage.Errorf("--qemu takes a version such as 9.2 or a QEMU program: %v", err)
 		}
 		return version, nil
 	}

@@ -1,9 +1,10 @@
 package main
 
 import (
-	"errors"
 	"strings"
 	"testing"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 )
 
 func TestVMCommandsRefuseWrongUsage(t *testing.T) {
@@ -30,7 +31,7 @@ func TestVMCommandsRefuseWrongUsage(t *testing.T) {
 		"detach vm1 --qmp /absent --timeout 0":     "above zero",
 		"doctor --socket-path /absent":             "either --qmp or --domain",
 	} {
-		if err := run(t.Context(), strings.Fields(line)); !errors.As(err, new(usageError)) || !strings.Contains(err.Error(), want) {
+		if err := run(t.Context(), strings.Fields(line)); !usage.Is(err) || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want a usage error with %q", line, err, want)
 		}
 	}

@@ -10,9 +10,10 @@ import (
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/manual"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/target"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof"
 )
 
 type discoverFlags struct {
@@ -42,18 +43,18 @@ func discoverCommand() command {
 }
 
 func (f *discoverFlags) run(ctx context.Context, args []string) error {
-	var addresses []target.URL
+	var addresses []nvmeof.URL
 	for _, text := range append(f.targets, args...) {
-		u, err := target.ParseAddress(text)
+		u, err := nvmeof.ParseAddress(text)
 		if err != nil {
-			return usageError{err}
-		} else if u.Transport == target.Null {
-			return usagef("a null disk has nothing to discover; name a target, as in nvme+rdma://192.0.2.1")
+			return usage.Wrap(err)
+		} else if u.Transport == nvmeof.Null {
+			return usage.Errorf("a null disk has nothing to discover; name a target, as in nvme+rdma://192.0.2.1")
 		}
 		addresses = append(addresses, u)
 	}
 	if len(addresses) == 0 {
-		return usagef("name the target to ask, as in: %s discover nvme+rdma://192.0.2.1", program)
+		return usage.Errorf("name the target to ask, as in: %s discover nvme+rdma://192.0.2.1", program)
 	}
 	opts, err := f.host.options(commandLogger())
 	if err != nil {
@@ -109,11 +110,11 @@ type discoveredEntry struct {
 	BlockSize   uint32 `json:"block_size,omitempty"`
 }
 
-func newDiscoveredEntry(u target.URL) discoveredEntry {
+func newDiscoveredEntry(u nvmeof.URL) discoveredEntry {
 	return discoveredEntry{URL: u.String(), Transport: u.Transport, Address: u.Address(), Subsystem: u.Subsystem}
 }
 
-func volumeEntries(volumes []target.Volume) (entries []discoveredEntry) {
+func volumeEntries(volumes []nvmeof.Volume) (entries []discoveredEntry) {
 	for _, v := range volumes {
 		if v.ID == "" {
 			fmt.Fprintf(os.Stderr, "%s: %v has no identifier, so it is named by its number; give it a UUID on the target\n", program, v.URL)

@@ -11,10 +11,11 @@ import (
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/doctor"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/target"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/doctor"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/manual"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof"
 )
 
 type doctorFlags struct {
@@ -39,6 +40,7 @@ func doctorCommand() command {
 			program + " doctor --target nvme+rdma://192.0.2.1/" + exampleVolume,
 			program + " doctor --domain vm1",
 		},
+		suggestFor: []string{"check"},
 		setup: func(fs *pflag.FlagSet) action {
 			f := new(doctorFlags)
 			fs.StringArrayVar(&f.targets, "target", nil, "check each step of reaching this `URL`")
@@ -55,13 +57,13 @@ func doctorCommand() command {
 }
 
 func (f *doctorFlags) run(ctx context.Context, args []string) error {
-	var urls []target.URL
+	var urls []nvmeof.URL
 	for _, text := range append(f.targets, args...) {
-		u, err := target.Parse(text)
+		u, err := nvmeof.Parse(text)
 		if err != nil {
-			return usageError{err}
+			return usage.Wrap(err)
 		}
-		if u.Transport != target.Null {
+		if u.Transport != nvmeof.Null {
 			urls = append(urls, u)
 		}
 	}

@@ -6,7 +6,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/doctor"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/doctor"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/qemu"
 )
 
@@ -35,7 +36,7 @@ func (f *doctorVMFlags) checks() ([]doctor.Check, error) {
 	}
 	for i, path := range f.sockets {
 		if f.sockets[i], err = qemu.SocketPath(path); err != nil {
-			return nil, usageError{err}
+			return nil, usage.Wrap(err)
 		}
 	}
 	return []doctor.Check{f.inspect}, nil

@@ -2,37 +2,35 @@ package main
 
 import (
 	"fmt"
-	"io"
-	"os"
 	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/dhchap"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmetcp"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/target"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmetcp"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/rdmaclient"
 )
 
 // hostFlags say who we are to a target, for every command that connects to one.
 type hostFlags struct {
-	nqn, id                      string
-	secretFile, targetSecretFile string
-	keepAlive                    time.Duration
-	tcp                          nvmetcp.Options
+	nqn, id   string
+	keys      nvmeof.KeyFiles
+	keepAlive time.Duration
+	tcp       nvmetcp.Options
 }
 
 func (f *hostFlags) register(fs *pflag.FlagSet) {
 	f.keepAlive = nvme.DefaultKeepAlive
 	fs.StringVar(&f.nqn, "hostnqn", "", "this host's `NQN` (default from /etc/nvme, or made from the machine's ID)")
 	fs.StringVar(&f.id, "hostid", "", "this host's `UUID`")
-	fs.StringVar(&f.secretFile, "dhchap-secret-file", "", "`FILE` with this host's DH-HMAC-CHAP key")
-	fs.StringVar(&f.targetSecretFile, "dhchap-ctrl-secret-file", "", "`FILE` with the target's key, which it must then prove")
+	fs.StringVar(&f.keys.Host, "dhchap-secret-file", "", "`FILE` with this host's DH-HMAC-CHAP key")
+	fs.StringVar(&f.keys.Controller, "dhchap-ctrl-secret-file", "", "`FILE` with the target's key, which it must then prove")
 	fs.Var(positiveTime{&f.keepAlive}, "keep-alive-tmo", "`TIME` of silence after which a path counts as dead")
 	fs.BoolVar(&f.tcp.HeaderDigest, "hdr-digest", false, "checksum NVMe/TCP headers")
 	fs.BoolVar(&f.tcp.DataDigest, "data-digest", false, "checksum NVMe/TCP data")
@@ -41,68 +39,32 @@ func (f *hostFlags) register(fs *pflag.FlagSet) {
 // options leaves the subsystem for the caller to name.
 func (f *hostFlags) options(log *zap.Logger) (o nvme.Options, err error) {
 	o = nvme.Options{Subsystem: nvmespec.DiscoveryNQN, HostNQN: f.nqn, HostID: f.id, KeepAlive: f.keepAlive, Logger: log}
-	if o.HostSecret, o.ControllerSecret, err = f.readSecrets(); err != nil {
+	if o.HostSecret, o.ControllerSecret, err = f.keys.Read(); err != nil {
 		return o, err
 	}
 	if err := o.Check(); err != nil {
-		return o, usageError{err}
+		return o, usage.Wrap(err)
 	}
 	return o, nil
 }
 
 // transports returns both kinds. The caller closes the client.
-func (f *hostFlags) transports(rdma *rdmaFlags, log *zap.Logger) (target.Transports, *rdmaclient.Client, error) {
+func (f *hostFlags) transports(rdma *rdmaFlags, log *zap.Logger) (nvmeof.Transports, *rdmaclient.Client, error) {
 	opts, err := rdma.options(log)
 	if err != nil {
-		return target.Transports{}, nil, err
+		return nvmeof.Transports{}, nil, err
 	}
 	client, err := rdmaclient.New(opts)
 	if err != nil {
-		return target.Transports{}, nil, usageError{err}
+		return nvmeof.Transports{}, nil, usage.Wrap(err)
 	}
+	return nvmeof.Transports{RDMA: client, TCP: f.tcpOptions(rdma)}, client, nil
+}
+
+func (f *hostFlags) tcpOptions(rdma *rdmaFlags) nvmetcp.Options {
 	tcp := f.tcp
 	tcp.CopyAlways, tcp.AvoidCopies, tcp.SourceAddress = rdma.copy == "always", rdma.copy == "avoid", rdma.source
-	return target.Transports{RDMA: client, TCP: tcp}, client, nil
-}
-
-func (f *hostFlags) readSecrets() (host, controller string, err error) {
-	if host, err = readSecret("--dhchap-secret-file", f.secretFile); err == nil {
-		controller, err = readSecret("--dhchap-ctrl-secret-file", f.targetSecretFile)
-	}
-	return host, controller, err
-}
-
-// readSecretsAgain is nil where a key comes from a pipe, which can be read only once.
-func (f *hostFlags) readSecretsAgain() func() (host, controller string, err error) {
-	for _, path := range []string{f.secretFile, f.targetSecretFile} {
-		if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-			return nil
-		}
-	}
-	return f.readSecrets
-}
-
-func readSecret(flag, path string) (string, error) {
-	if path == "" {
-		return "", nil
-	}
-	if strings.Contains(strings.ToUpper(path), "DHHC-1:") {
-		return "", usagef("%s takes a file's name, not the key itself, which other users could read in the process list", flag)
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return "", fmt.Errorf("%s: %w; name a readable file with a key from nvme gen-dhchap-key", flag, err)
-	}
-	defer file.Close()
-	const mostBytes = 4096
-	data, err := io.ReadAll(io.LimitReader(file, mostBytes))
-	if err == nil {
-		_, err = dhchap.ParseSecret(string(data))
-	}
-	if err != nil {
-		return "", fmt.Errorf("%s %s: %w", flag, path, err)
-	}
-	return string(data), nil
+	return tcp
 }
 
 // positiveTime is a flag for a time that cannot be zero.

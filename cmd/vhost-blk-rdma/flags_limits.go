@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/pflag"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/throttle"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/throttle"
 )
 
 // limitFlags has a flag for each kind of limit.

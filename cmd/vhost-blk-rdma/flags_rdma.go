@@ -10,8 +10,9 @@ import (
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/manual"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/rdmaclient"
 )
 
@@ -60,11 +61,11 @@ func (f *rdmaFlags) options(log *zap.Logger) (o rdmaclient.Options, err error) {
 	o.Protect, o.Copy = rdmaclient.Protection(f.protect), rdmaclient.CopyPolicy(f.copy)
 	o.ODPPlacement = rdmaclient.Placement(f.placement)
 	if o.ResolveTimeout < time.Millisecond {
-		return o, usagef("--resolve-timeout is too short: give at least 1ms")
+		return o, usage.Errorf("--resolve-timeout is too short: give at least 1ms")
 	}
 	if f.source = strings.Trim(f.source, "[] \t"); f.source != "" {
 		if o.Source, err = netip.ParseAddr(f.source); err != nil {
-			return o, usagef("--host-traddr %q is not an IP address: give one that 'ip address' shows", f.source)
+			return o, usage.Errorf("--host-traddr %q is not an IP address: give one that 'ip address' shows", f.source)
 		}
 		o.Source = o.Source.Unmap()
 	}
@@ -72,16 +73,16 @@ func (f *rdmaFlags) options(log *zap.Logger) (o rdmaclient.Options, err error) {
 		if index, err := strconv.Atoi(gid); err == nil {
 			o.GIDIndex = &index
 		} else if o.GID, err = netip.ParseAddr(gid); err != nil {
-			return o, usagef("--rdma-gid %q is neither a GID nor an index: give one that '%s doctor' shows", gid, program)
+			return o, usage.Errorf("--rdma-gid %q is neither a GID nor an index: give one that '%s doctor' shows", gid, program)
 		}
 	}
 	if subnet := strings.TrimSpace(f.subnet); subnet != "" {
 		if o.SubnetPrefix, err = parseSubnetPrefix(subnet); err != nil || o.SubnetPrefix.Addr().Is4() {
-			return o, usagef("--rdma-subnet-prefix %q is not a prefix: write one like 0xfe80000000000000 or fe80::/64", subnet)
+			return o, usage.Errorf("--rdma-subnet-prefix %q is not a prefix: write one like 0xfe80000000000000 or fe80::/64", subnet)
 		}
 	}
 	if err := o.Validate(); err != nil {
-		return o, usageError{err}
+		return o, usage.Wrap(err)
 	}
 	return o, nil
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/qemu"
 )
 
@@ -36,19 +37,19 @@ func (f *vmDiskFlags) disks(args []string) ([]qemu.Disk, error) {
 		}
 		socket, err := find(name)
 		if err != nil {
-			return nil, usageError{err}
+			return nil, usage.Wrap(err)
 		}
 		disk := qemu.Disk{Socket: socket, Queues: f.queues, QueueSize: f.queueSize}
 		if err := disk.Validate(); err != nil {
-			return nil, usageError{err}
+			return nil, usage.Wrap(err)
 		}
 		if slices.Contains(disks, disk) {
-			return nil, usagef("%s is named twice; a socket serves one disk", socket)
+			return nil, usage.Errorf("%s is named twice; a socket serves one disk", socket)
 		}
 		disks = append(disks, disk)
 	}
 	if len(disks) == 0 {
-		return nil, usagef("name a disk by its socket path, or by its service instance's name")
+		return nil, usage.Errorf("name a disk by its socket path, or by its service instance's name")
 	}
 	return disks, nil
 }
@@ -60,7 +61,7 @@ func targetName(text string) (string, error) {
 	}
 	dev := strings.TrimPrefix(strings.ToLower(strings.TrimSpace(text)), "/dev/")
 	if err := qemu.CheckTarget(dev); err != nil {
-		return "", usagef("--dev: %v", err)
+		return "", usage.Errorf("--dev: %v", err)
 	}
 	return dev, nil
 }
@@ -84,11 +85,11 @@ func (f *vmFlags) named() bool { return f.qmp != "" || f.domain != "" || f.uri !
 func (f *vmFlags) check() error {
 	switch {
 	case (f.qmp == "") == (f.domain == ""):
-		return usagef("name the VM with either --qmp or --domain")
+		return usage.Errorf("name the VM with either --qmp or --domain")
 	case f.qmp != "" && (f.uri != "" || f.dev != "" || f.persistent):
-		return usagef("--connect, --dev and --persistent go with --domain, not with --qmp")
+		return usage.Errorf("--connect, --dev and --persistent go with --domain, not with --qmp")
 	case f.domain != "" && f.bus != "":
-		return usagef("--bus goes with --qmp; libvirt chooses the bus itself")
+		return usage.Errorf("--bus goes with --qmp; libvirt chooses the bus itself")
 	}
 	var err error
 	f.dev, err = targetName(f.dev)

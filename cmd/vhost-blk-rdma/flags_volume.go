@@ -27,8 +27,8 @@ func (f *volumeFlags) register(fs *pflag.FlagSet) {
 		"or auto, which trusts only targets known to honour FUA", "auto", "trust", "flush")
 }
 
-func (f *volumeFlags) registerSingleWriter(fs *pflag.FlagSet, usage string) {
-	choiceVar(fs, &f.singleWriter, "single-writer", usage, "auto", "require", "off")
+func (f *volumeFlags) registerSingleWriter(fs *pflag.FlagSet, help string) {
+	choiceVar(fs, &f.singleWriter, "single-writer", help, "auto", "require", "off")
 }
 
 func (f *volumeFlags) registerLockDir(fs *pflag.FlagSet) {

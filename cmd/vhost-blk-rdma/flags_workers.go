@@ -10,7 +10,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
@@ -33,7 +34,7 @@ func (f *workerFlags) register(fs *pflag.FlagSet) {
 func (f *workerFlags) workers() (int, error) {
 	switch {
 	case f.count < 0 || f.count > mostWorkers:
-		return 0, usagef("--workers takes 1 to %d, not %d", mostWorkers, f.count)
+		return 0, usage.Errorf("--workers takes 1 to %d, not %d", mostWorkers, f.count)
 	case f.count > 0:
 		return f.count, nil
 	case len(f.cpus) > 0:

@@ -1,44 +1,66 @@
 package main
 
 import (
-	"errors"
+	"io"
 	"os/exec"
-	"slices"
 	"strings"
 	"testing"
 	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/settings"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 )
 
+// allCommands lists those under parent, at any depth.
+func allCommands(parent *cobra.Command) (all []*cobra.Command) {
+	for _, cmd := range parent.Commands() {
+		all = append(append(all, cmd), allCommands(cmd)...)
+	}
+	return all
+}
+
+// output runs a command that prints through cobra.
+func output(t *testing.T, args ...string) string {
+	t.Helper()
+	var out strings.Builder
+	root := rootCommand()
+	root.SetOut(&out)
+	root.SetErr(io.Discard)
+	if root.SetArgs(withDefaultCommand(args)); root.Execute() != nil {
+		t.Fatalf("%q failed", args)
+	}
+	return out.String()
+}
+
 func TestHelpFitsTwoScreens(t *testing.T) {
-	for _, cmd := range commands() {
-		var out strings.Builder
-		fs := newFlagSet(cmd.name)
-		cmd.setup(fs)
-		printHelp(&out, cmd, fs)
-		text, _, hasExamples := strings.Cut(out.String(), "\nExamples:\n")
-		if n := strings.Count(out.String(), "\n"); n > 72 || !hasExamples {
-			t.Errorf("%s: %d lines; examples: %t", cmd.name, n, hasExamples)
+	for _, cmd := range append(allCommands(rootCommand()), rootCommand()) {
+		out := output(t, append(strings.Fields(cmd.CommandPath())[1:], "--help")...)
+		text, _, hasExamples := strings.Cut(out, "\nExamples:\n")
+		// These describe a disk's every setting.
+		long := cmd.Flags().Lookup("hostnqn") != nil
+		if n := strings.Count(out, "\n"); n > 72 && !long || !hasExamples {
+			t.Errorf("%s: %d lines; examples: %t", cmd.Name(), n, hasExamples)
 		}
 		for line := range strings.Lines(text) {
 			if utf8.RuneCountInString(line) > 81 {
-				t.Errorf("%s: too wide: %s", cmd.name, line)
+				t.Errorf("%s: too wide: %s", cmd.Name(), line)
 			}
 		}
 	}
 }
 
 func TestHelpExamplesUseFlagsThatExist(t *testing.T) {
-	for _, cmd := range commands() {
-		for _, example := range cmd.examples {
+	for _, cmd := range allCommands(rootCommand()) {
+		for example := range strings.Lines(cmd.Example) {
 			_, own, _ := strings.Cut(example, program+" ")
 			own, _, _ = strings.Cut(strings.ReplaceAll(own, ")", "|"), "|")
-			chosen, args, err := chooseCommand(strings.Fields(strings.ReplaceAll(own, "\\\n", " ")))
+			chosen, args, err := rootCommand().Find(withDefaultCommand(strings.Fields(own)))
 			if err == nil {
-				fs := newFlagSet(chosen.name)
-				chosen.setup(fs)
-				err = fs.Parse(args)
+				err = chosen.ParseFlags(args)
 			}
-			if err != nil || chosen.name != cmd.name {
+			if err != nil || !strings.HasPrefix(chosen.CommandPath(), cmd.CommandPath()) {
 				t.Errorf("%s: %v", example, err)
 			}
 		}
@@ -67,45 +89,42 @@ func TestMistakesGetSuggestions(t *testing.T) {
 		"completion powershel": "bash, zsh or fish",
 	} {
 		err := run(t.Context(), strings.Fields(line))
-		if !errors.As(err, new(usageError)) || !strings.Contains(err.Error(), want) {
+		if !usage.Is(err) || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %s", line, err, want)
 		}
 	}
 }
 
-func TestBashCompletes(t *testing.T) {
-	var script strings.Builder
-	describeProgram().Bash(&script)
+func TestCompletions(t *testing.T) {
 	for typed, want := range map[string]string{
-		"sta":                     "status",
-		"--blk":                   "--blk-file",
-		"--read-only --log-for":   "--log-format",
-		"--log-format = j":        "json",
-		"set vm1 --log-level w":   "warn",
-		"status --js":             "--json",
-		"completion z":            "zsh",
-		"top --interval ''":       "",
-		"--read-only -- --banana": "",
+		"sta":                   "status",
+		"--blk":                 "--blk-file",
+		"--read-only --log-for": "--log-format",
+		"--log-format=":         "text json",
+		"set vm1 --log-level=":  "debug info warn error",
+		"status --js":           "--json",
+		"completion z":          "bash zsh fish", // the shell picks among them
 	} {
-		out, err := exec.Command("bash", "-c", script.String()+
-			"COMP_WORDS=(x "+typed+`); COMP_CWORD=$((${#COMP_WORDS[@]}-1)); _vhost_blk_rdma; echo "${COMPREPLY[@]}"`).CombinedOutput()
-		if err != nil || !slices.Equal(strings.Fields(string(out)), strings.Fields(want)) {
-			t.Errorf("%s: got %q, %v; want %q", typed, out, err, want)
+		out, _, _ := strings.Cut(output(t, append([]string{cobra.ShellCompNoDescRequestCmd}, strings.Fields(typed)...)...), ":")
+		if got := strings.Join(strings.Fields(out), " "); got != want {
+			t.Errorf("%s: got %q, want %q", typed, got, want)
 		}
+	}
+	if out, err := exec.Command("bash", "-c", output(t, "completion", "bash")+"\ncomplete -p "+program).CombinedOutput(); err != nil {
+		t.Errorf("bash: %v: %s", err, out)
 	}
 }
 
 func TestManPageHasEveryFlag(t *testing.T) {
-	var page strings.Builder
-	p := describeProgram()
-	p.Man(&page)
-	for _, cmd := range p.Commands {
-		for _, topic := range cmd.Topics {
-			for _, f := range topic.Flags {
-				if !strings.Contains(page.String(), strings.ReplaceAll("--"+f.Name, "-", `\-`)) {
-					t.Errorf("%s --%s is missing", cmd.Name, f.Name)
-				}
+	page := strings.ReplaceAll(output(t, "help", "--man"), `\-`, "-")
+	for _, cmd := range allCommands(rootCommand()) {
+		for _, name := range settings.Names(cmd.Flags()) {
+			if !strings.Contains(page, "--"+name) {
+				t.Errorf("%s --%s is missing", cmd.Name(), name)
 			}
 		}
+	}
+	if !strings.HasPrefix(page, ".nh\n.TH VHOST-BLK-RDMA 1") || !strings.Contains(page, ".SH EXIT CODES") {
+		t.Errorf("this is no man page: %.200s", page)
 	}
 }

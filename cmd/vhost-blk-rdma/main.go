@@ -12,53 +12,14 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/logging"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/settings"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/logging"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/settings"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 )
 
 const program = "vhost-blk-rdma"
-
-// command is one subcommand.
-type command struct {
-	name     string
-	synopsis string // what follows the name on the command line
-	summary  string // one line, for the list of commands
-	details  string // a paragraph for its own help; may be empty
-	examples []string
-	// setup declares the flags, and returns the action to run once they are
-	// parsed. It has no other effect, so help and completions can call it.
-	setup func(fs *pflag.FlagSet) action
-}
-
-// action runs a command on its positional arguments. The context ends at SIGINT
-// or SIGTERM.
-type action func(ctx context.Context, args []string) error
-
-// commands lists the subcommands in the order of the help. The first is the default.
-func commands() []command {
-	return []command{
-		serveCommand(),
-		statusCommand(),
-		configCommand(),
-		attachCommand(),
-		detachCommand(),
-		topCommand(),
-		setCommand(),
-		doctorCommand(),
-		discoverCommand(),
-		volumeCommand(),
-		benchCommand(),
-		completionCommand(),
-		helpCommand(),
-	}
-}
-
-// usageError is a wrong command line.
-type usageError struct{ error }
-
-func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
 // exitCode ends the program silently, for a command that has said what it had to.
 type exitCode int
@@ -68,7 +29,7 @@ func (c exitCode) Error() string { return fmt.Sprintf("exit code %d", int(c)) }
 // noArguments refuses positional arguments.
 func noArguments(args []string) error {
 	if len(args) > 0 {
-		return usagef("unexpected argument %q; see %s --help", args[0], program)
+		return usage.Errorf("unexpected argument %q; see %s --help", args[0], program)
 	}
 	return nil
 }
@@ -86,36 +47,32 @@ func main() {
 }
 
 func run(ctx context.Context, args []string) error {
-	cmd, args, err := chooseCommand(args)
-	if err != nil {
-		return err
+	root := rootCommand()
+	args = withDefaultCommand(args)
+	if cmd, rest, err := root.Find(args); err == nil {
+		if err := settings.CheckArguments(cmd.Flags(), rest); err != nil {
+			return usage.Wrap(err)
+		}
+		ctx = context.WithValue(ctx, commandLineKey{}, rest)
 	}
-	fs := newFlagSet(cmd.name)
-	act := cmd.setup(fs)
-	if err := settings.CheckArguments(fs, args); err != nil {
-		return usageError{err}
-	}
-	switch err := fs.Parse(args); {
-	case errors.Is(err, pflag.ErrHelp):
-		printHelp(os.Stdout, cmd, fs)
-		return nil
-	case err != nil:
-		return flagError(cmd, fs, err)
-	}
-	return act(ctx, fs.Args())
+	root.SetArgs(args)
+	return root.ExecuteContext(ctx)
 }
 
-func chooseCommand(args []string) (command, []string, error) {
-	all := commands()
-	if len(args) == 0 || strings.HasPrefix(args[0], "-") {
-		return all[0], args, nil
+type commandLineKey struct{}
+
+// commandLine is what followed the name of the running command.
+func commandLine(ctx context.Context) []string { return ctx.Value(commandLineKey{}).([]string) }
+
+// withDefaultCommand puts serve before a line that starts with its flags.
+func withDefaultCommand(args []string) []string {
+	switch {
+	case len(args) > 1 && strings.HasPrefix(args[0], cobra.ShellCompRequestCmd):
+		return append(args[:1:1], withDefaultCommand(args[1:])...)
+	case len(args) == 0, strings.HasPrefix(args[0], "-") && args[0] != "--help" && args[0] != "-h":
+		return append([]string{"serve"}, args...)
 	}
-	for _, cmd := range all {
-		if strings.EqualFold(cmd.name, args[0]) {
-			return cmd, args[1:], nil
-		}
-	}
-	return command{}, nil, unknownCommand(args[0])
+	return args
 }
 
 // report prints err as one line, and returns the exit code for it.
@@ -130,8 +87,8 @@ func report(err error) int {
 	// Standard error may be a full pipe, which must not keep a service from restarting.
 	out := logging.NewBuffer(logging.Stderr(), logging.Plain)
 	fmt.Fprintf(out, "%s: %s\n", program, strings.ReplaceAll(err.Error(), "\n", "; "))
-	out.Close(logPatience)
-	if errors.As(err, new(usageError)) {
+	out.Close(logging.Patience)
+	if usage.Is(err) {
 		return 2
 	}
 	return 1

@@ -6,12 +6,16 @@ import (
 	"io"
 	"os"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/manual"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
 )
 
 var update = flag.Bool("update", false, "rewrite docs/reference.md")
@@ -33,7 +37,7 @@ func TestReferenceIsCurrent(t *testing.T) {
 Sizes are binary, and may be written `+"`4096`, `4k`, `1.5G` or `1GiB`. A time is `500ms`, `2m` or a bare\nnumber of seconds. `serve`"+` is the default command, so its name may be left out.
 
 `, regenerate)
-	describeProgram().Markdown(&want)
+	writeCommands(&want)
 	fmt.Fprint(&want, "\n## Status fields\n\nThe output of `status --json`. Counters run from the start of the process. Later versions may add fields.\n\n")
 	fmt.Fprint(&want, "| Field | Type | Meaning |\n|---|---|---|\n")
 	writeFields(t, &want, "", reflect.TypeFor[control.Status]())
@@ -42,7 +46,7 @@ Sizes are binary, and may be written `+"`4096`, `4k`, `1.5G` or `1GiB`. A time i
 	fmt.Fprint(&want, "\n## Metrics\n\nEach has the label `disk`, the disk's name. The usual `go_*` and `process_*` metrics come with them.\n\n")
 	fmt.Fprint(&want, "| Metric | Type | Labels | Meaning |\n|---|---|---|---|\n")
 	for _, m := range control.Metrics {
-		fmt.Fprintf(&want, "| `%s` | %s | %s | %s |\n", m.Name, m.Type, manual.Code(strings.Join(m.Labels, "`, `")), manual.Cell(m.Help))
+		fmt.Fprintf(&want, "| `%s` | %s | %s | %s |\n", m.Name, m.Type, code(strings.Join(m.Labels, "`, `")), cell(m.Help))
 	}
 
 	if *update {
@@ -82,9 +86,71 @@ func writeFields(t *testing.T, w io.Writer, prefix string, of reflect.Type) {
 				kind = "object" // raw JSON
 			}
 		}
-		fmt.Fprintf(w, "| `%s` | %s | %s |\n", prefix+name, kind, manual.Cell(doc))
+		fmt.Fprintf(w, "| `%s` | %s | %s |\n", prefix+name, kind, cell(doc))
 		if inner.Kind() == reflect.Struct {
 			writeFields(t, w, path+".", inner)
 		}
 	}
+}
+
+func writeCommands(w io.Writer) {
+	commands := allCommands(rootCommand())
+	name := func(c *cobra.Command) string { return strings.TrimPrefix(c.CommandPath(), program+" ") }
+	fmt.Fprint(w, "## Commands\n\n| Command | What it does |\n|---|---|\n")
+	for _, c := range commands {
+		fmt.Fprintf(w, "| [`%s`](#%s) | %s |\n", name(c), strings.ReplaceAll(name(c), " ", "-"), cell(c.Short))
+	}
+	for _, c := range commands {
+		fmt.Fprintf(w, "\n### %s\n\n```text\n%s\n```\n", name(c), c.UseLine())
+		if details := strings.TrimPrefix(c.Long, c.Short+"."); details != "" {
+			fmt.Fprintf(w, "\n%s\n", cell(details[1:]))
+		}
+		for _, topic := range manual.Topics(c.Flags()) {
+			if topic.Name() != "Flags" {
+				fmt.Fprintf(w, "\n#### %s\n", topic.Name())
+			}
+			fmt.Fprint(w, "\n| Flag | Default | Meaning |\n|---|---|---|\n")
+			topic.VisitAll(func(f *pflag.Flag) { writeFlag(w, c.Flag(f.Name)) })
+		}
+		fmt.Fprintf(w, "\n```sh\n%s\n```\n", strings.ReplaceAll(c.Example[2:], "\n  ", "\n"))
+	}
+	for _, t := range topics {
+		fmt.Fprintf(w, "\n## %s\n\n| %s | Meaning |\n|---|---|\n", t.title, t.column)
+		for _, item := range t.items {
+			fmt.Fprintf(w, "| %s | %s |\n", code(item.term), cell(item.text))
+		}
+	}
+}
+
+func writeFlag(w io.Writer, f *pflag.Flag) {
+	argument, meaning := pflag.UnquoteUsage(f)
+	spelling, byDefault := "--"+f.Name, f.DefValue
+	if f.Shorthand != "" {
+		spelling = "-" + f.Shorthand + ", " + spelling
+	}
+	if f.NoOptDefVal == "" {
+		spelling += " " + argument
+	}
+	if slices.Contains([]string{"0", "0s", "false", "[]", "-1"}, byDefault) || strings.Contains(meaning, "(default") {
+		byDefault = ""
+	}
+	fmt.Fprintf(w, "| %s | %s | %s |\n", code(spelling), code(byDefault), cell(meaning))
+}
+
+var (
+	markdownEscapes = strings.NewReplacer("|", `\|`, "<", `\<`, "*", `\*`, "\n", " ")
+	flagInText      = regexp.MustCompile(`--[a-z][a-z0-9-]*`)
+)
+
+// cell makes plain text fit for a Markdown table.
+func cell(text string) string {
+	return flagInText.ReplaceAllString(markdownEscapes.Replace(text), "`$0`")
+}
+
+// code does the same for what is typed.
+func code(text string) string {
+	if text == "" {
+		return ""
+	}
+	return "`" + strings.ReplaceAll(text, "|", `\|`) + "`"
 }

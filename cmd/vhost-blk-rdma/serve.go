@@ -4,26 +4,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
-	"path/filepath"
-	"sync/atomic"
 	"syscall"
 	"time"
 
-	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/pflag"
-	"go.uber.org/zap"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/layer"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/localdisk"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/logging"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sector512"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/target"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/manual"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/settings"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sidecar"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
@@ -32,9 +25,6 @@ const capabilities = `{"type": "block", "features": ["read-only", "blk-file"]}`
 
 // exampleVolume ends the URLs in the help.
 const exampleVolume = "nqn.2026-01.com.example:vm1/uuid.6f1c2b9e-3d4a-4e57-9a60-1b2c3d4e5f60"
-
-// closingTime is what a process may need after its stop timeout, to end its connections.
-const closingTime = 5 * time.Second
 
 type serveFlags struct {
 	targets     []string
@@ -61,6 +51,7 @@ func serveCommand() command {
 		details: "A URL is nvme+rdma://HOST[:PORT]/SUBNQN/uuid.UUID, the same with nvme+tcp, or null:SIZE. " +
 			"It may also end in /eui.HEX, in /NSID, or after SUBNQN if there is one namespace. " +
 			"A TIME is in seconds unless it has a unit, as in 500ms.",
+		suggestFor: []string{"run", "start", "connect"},
 		examples: []string{
 			program + " --socket-path vm1.sock --target nvme+rdma://192.0.2.1/" + exampleVolume,
 			program + " --socket-path vm1.sock --blk-file disk.raw",
@@ -68,7 +59,7 @@ func serveCommand() command {
 		setup: func(fs *pflag.FlagSet) action {
 			f := new(serveFlags)
 			f.register(fs)
-			return func(ctx context.Context, args []string) error { return f.run(ctx, fs, args) }
+			return f.run
 		},
 	}
 }
@@ -95,7 +86,7 @@ func (f *serveFlags) register(fs *pflag.FlagSet) {
 	})
 }
 
-func (f *serveFlags) run(ctx context.Context, fs *pflag.FlagSet, args []string) error {
+func (f *serveFlags) run(ctx context.Context, args []string) error {
 	switch {
 	case f.capabilities:
 		fmt.Println(capabilities)
@@ -107,205 +98,80 @@ func (f *serveFlags) run(ctx context.Context, fs *pflag.FlagSet, args []string) 
 	if err := noArguments(args); err != nil {
 		return err
 	}
-	err := f.serve(ctx, fs)
+	err := serve(ctx, configuration{commandLine(ctx)})
 	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 		return nil
 	}
 	return err
 }
 
-func (f *serveFlags) serve(ctx context.Context, fs *pflag.FlagSet) error {
+func serve(ctx context.Context, config configuration) error {
 	// A SIGHUP during the start waits here for the control socket to open.
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)
-	if _, err := interruptible(ctx, func() (any, error) { return nil, loadSettings(fs) }); err != nil {
-		return err
-	}
-	urls, err := f.checkDisk()
-	if err != nil {
-		return err
-	}
 	// A log reader that goes away must not take the disk with it.
 	signal.Ignore(syscall.SIGPIPE)
-	log, logBuffer := f.control.log.logger()
-	defer logBuffer.Close(logPatience)
-	s := &sidecar{flags: f, logBuffer: logBuffer, settings: newReading(fs, urls), hangups: hangups}
-	s.log = s.lastError.Watch(log)
-	defer s.close()
-	return s.run(ctx)
+	return sidecar.Run(ctx, config, hangups)
 }
 
-// sidecar is the serving process.
-type sidecar struct {
-	flags   *serveFlags
-	log     *zap.Logger
-	workers int
-	name    string // the first URL, or the file
+// configuration is serve's command line, with the environment and the settings file behind it.
+type configuration struct{ args []string }
 
-	logBuffer *logging.Buffer
-	lastError logging.LastError
-	settings  reading // at the start
-	hangups   <-chan os.Signal
-
-	socket endpoint
-	fabric *fabric // nil for a local disk
-	// disk is complete only once storage is reached, which may be after the control
-	// socket has opened. server is set then.
-	disk    layer.Device
-	server  atomic.Pointer[vhostuser.Server]
-	closers []io.Closer
+// Load implements [sidecar.Configuration].
+func (c configuration) Load() (o sidecar.Options, err error) {
+	f, fs := new(serveFlags), newFlagSet("serve")
+	f.register(fs)
+	if err := errors.Join(fs.Parse(c.args), settings.Load(fs, os.Environ())); err != nil {
+		return o, usage.Wrap(err)
+	}
+	if o, err = f.sidecarOptions(); err != nil {
+		return o, err
+	}
+	o.Disk, err = f.diskSpec(fs)
+	return o, err
 }
 
-func (s *sidecar) close() {
-	for i := len(s.closers) - 1; i >= 0; i-- {
-		_ = s.closers[i].Close()
+func (f *serveFlags) sidecarOptions() (o sidecar.Options, err error) {
+	o = sidecar.Options{
+		Version: versionText(), CPUs: f.workers.cpus, Poll: time.Duration(f.workers.poll),
+		LogLevel: f.control.log.level.Level(), LogStyle: f.control.log.style(), Metrics: string(f.control.metrics),
 	}
+	if o.Workers, err = f.workers.workers(); err == nil {
+		o.RDMA, err = f.fabric.rdma.options(nil)
+	}
+	return o, err
 }
 
-func (s *sidecar) run(ctx context.Context) (err error) {
-	f := s.flags
-	if s.workers, err = f.workers.workers(); err != nil {
-		return err
+// diskSpec follows sidecarOptions, which tidies the RDMA flags.
+func (f *serveFlags) diskSpec(fs *pflag.FlagSet) (spec sidecar.DiskSpec, err error) {
+	spec = sidecar.DiskSpec{
+		Socket: f.socket.spec(), File: f.file, ReadOnly: f.readOnly, Serial: f.serial, BlockSize: uint32(f.blockSize),
+		StopTimeout: f.stopTimeout, NoMemorySlots: f.noSlots, Limits: f.control.limits.limits, Fabric: f.fabric.spec(),
+		Values: map[string]string{},
 	}
-	if err := s.chooseDisk(ctx); err != nil {
-		return err
-	}
-	if s.socket, err = f.socket.open(); err != nil {
-		return err
-	}
-	s.closers = append(s.closers, s.socket)
-	start := beginServiceStart(s.socket.path)
-	defer start.end(ctx)
-	if s.fabric != nil {
-		if err := s.fabric.connect(ctx, s.socket.path, f.stopTimeout+closingTime); err != nil {
-			return err
-		}
-		s.disk.Device = s.fabric.host
-	}
-
-	steering := f.control.wrap(&s.disk, s.log, s.logBuffer)
-	reloader := &reloader{steering: steering, applied: s.settings}
-	steering.reload = reloader.reload
-	if steering.describe = s.describe; s.fabric != nil {
-		steering.planPaths = s.fabric.planPaths
-		if o := &s.fabric.options; o.HostSecret != "" && o.ReadSecrets != nil {
-			reloader.keys = &f.fabric.host
-		}
-	}
-	// The control socket appears when the disk can serve, unless that may take long.
-	early := s.fabric != nil && s.fabric.options.ConnectLater
-	if !early {
-		if err := s.makeServer(ctx, steering.device); err != nil {
-			return err
-		}
-	}
-	stop, err := steering.start(s.socket.path, s.hangups)
-	if err != nil {
-		return err
-	}
-	defer stop()
-	if early {
-		if err := s.makeServer(ctx, steering.device); err != nil {
-			return err
-		}
-	}
-	start.succeeded()
-	return s.serve(ctx)
+	fs.VisitAll(func(f *pflag.Flag) { spec.Values[f.Name] = f.Value.String() })
+	spec.Targets, err = f.checkDisk()
+	return spec, err
 }
 
 // checkDisk checks the flags that name the disk, and returns its URLs.
-func (f *serveFlags) checkDisk() (urls []target.URL, err error) {
+func (f *serveFlags) checkDisk() (urls []nvmeof.URL, err error) {
 	for _, text := range f.targets {
-		u, err := target.Parse(text)
+		u, err := nvmeof.Parse(text)
 		if err != nil {
-			return nil, usageError{err}
+			return nil, usage.Wrap(err)
 		}
 		urls = append(urls, u)
 	}
 	switch size := f.blockSize; {
 	case size != 0 && (size < 512 || size > 64*units.KiB || size&(size-1) != 0):
-		return nil, usagef("--logical-block-size takes a power of two from 512 to 64K, usually 512 or 4096, not %d", size)
+		return nil, usage.Errorf("--logical-block-size takes a power of two from 512 to 64K, usually 512 or 4096, not %d", size)
 	case len(urls) == 0 && f.file == "":
-		return nil, usagef("name a disk with --target URL or --blk-file FILE; see %s --help", program)
+		return nil, usage.Errorf("name a disk with --target URL or --blk-file FILE; see %s --help", program)
 	case len(urls) > 0 && f.file != "":
-		return nil, usagef("give --target or --blk-file, not both")
-	case f.fabric.volume.singleWriter == "require" && (f.file != "" || urls[0].Transport == target.Null):
-		return nil, usagef("--single-writer require needs a target's reservations, which a file or a null disk lacks; drop it, and a file is still locked")
+		return nil, usage.Errorf("give --target or --blk-file, not both")
+	case f.fabric.volume.singleWriter == "require" && (f.file != "" || urls[0].Transport == nvmeof.Null):
+		return nil, usage.Errorf("--single-writer require needs a target's reservations, which a file or a null disk lacks; drop it, and a file is still locked")
 	}
 	return urls, nil
-}
-
-// onFabric tells paths to a target from a null disk, and from no URL at all.
-func onFabric(urls []target.URL) bool {
-	return len(urls) > 1 || len(urls) == 1 && urls[0].Transport != target.Null
-}
-
-// chooseDisk opens a local disk, or prepares one on a fabric.
-func (s *sidecar) chooseDisk(ctx context.Context) (err error) {
-	f, urls := s.flags, s.settings.urls
-	switch {
-	case f.file != "":
-		s.name, _ = filepath.Abs(f.file)
-		var threads int
-		if threads, err = fileThreads(s.workers, s.log); err != nil {
-			return err
-		}
-		s.disk.Device, err = localdisk.OpenFile(f.file, localdisk.Options{
-			ReadOnly: f.readOnly, Shared: f.fabric.volume.singleWriter == "off", BlockSize: uint32(f.blockSize), Threads: threads, Logger: s.log,
-		})
-	case !onFabric(urls):
-		s.name = urls[0].String()
-		s.disk.Device, err = localdisk.OpenNull(urls[0].NullSize)
-	default:
-		s.name = urls[0].String()
-		// A key may come from a pipe.
-		s.fabric, err = interruptible(ctx, func() (*fabric, error) { return f.fabric.prepare(urls, s.workers, f.readOnly, s.log) })
-		if err == nil {
-			s.closers = append(s.closers, s.fabric)
-		}
-		return err
-	}
-	if err == nil {
-		s.closers = append(s.closers, s.disk.Device)
-	}
-	return err
-}
-
-// makeServer waits for storage. served is the disk with its limits and meters.
-func (s *sidecar) makeServer(ctx context.Context, served block.Device) error {
-	f, cpus := s.flags, []int(s.flags.workers.cpus)
-	if s.fabric != nil {
-		if err := s.fabric.host.Ready(ctx); err != nil {
-			return err
-		}
-		if len(cpus) == 0 {
-			cpus = s.fabric.rdma.CPUs()
-		}
-	}
-	switch own := uint64(s.disk.Info().BlockSize); {
-	case f.blockSize == 512 && own > 512:
-		s.disk.Device = sector512.Wrap(s.disk.Device)
-	case f.blockSize != 0 && f.blockSize != own:
-		return fmt.Errorf("the disk has blocks of %d bytes, and only 512 can be emulated; drop --logical-block-size %d", own, f.blockSize)
-	}
-	server, err := vhostuser.NewServer(served, vhostuser.Options{
-		Logger: s.log, Serial: f.serial, ReadOnly: f.readOnly, StopTimeout: f.stopTimeout, NoMemorySlots: f.noSlots,
-		Workers: s.workers, CPUs: cpus, Poll: time.Duration(f.workers.poll), PeerFile: peerFile(s.socket.path),
-	})
-	if err != nil {
-		return usageError{err}
-	}
-	s.server.Store(server)
-	return nil
-}
-
-func (s *sidecar) serve(ctx context.Context) error {
-	info, server := s.disk.Info(), s.server.Load()
-	s.log.Info("ready", zap.String("socket", s.socket.path), zap.String("disk", s.name),
-		zap.String("size", units.FormatSize(info.Size)), zap.Uint32("block_size", info.BlockSize), zap.Int("pid", os.Getpid()))
-	defer context.AfterFunc(ctx, func() { notify(daemon.SdNotifyStopping) })()
-	if s.socket.listener != nil {
-		return server.Serve(ctx, s.socket.listener)
-	}
-	return server.ServeConn(ctx, s.socket.conn)
 }

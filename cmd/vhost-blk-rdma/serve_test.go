@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
@@ -39,7 +39,7 @@ func TestWrongUsageIsRefusedBeforeAnythingConnects(t *testing.T) {
 		"may not run on CPU 999": {"--target", "null:1G", "--cpus", "999"},
 	} {
 		err := run(t.Context(), append([]string{"--socket-path", filepath.Join(dir, "s")}, args...))
-		if !errors.As(err, new(usageError)) || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), key) {
+		if !usage.Is(err) || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), key) {
 			t.Errorf("%q: want a usage error with %q, got %v", args, want, err)
 		}
 	}

@@ -9,8 +9,9 @@ import (
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/throttle"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/throttle"
 )
 
 func setCommand() command {
@@ -55,7 +56,7 @@ func setCommand() command {
 func sendChange(ctx context.Context, names []string, change control.Change) error {
 	paths := len(change.AddPaths)+len(change.RemovePaths) > 0
 	if len(names) != 1 || len(change.Limits) == 0 && change.LogLevel == "" && !paths && !change.Reload {
-		return usagef("name one disk and what to change, such as: %s set vm1 --iops 500", program)
+		return usage.Errorf("name one disk and what to change, such as: %s set vm1 --iops 500", program)
 	}
 	sockets, err := resolveDisks(control.ThisHost(), names)
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 )
 
@@ -22,7 +23,8 @@ func statusCommand() command {
 		summary:  "Show one disk or all; the exit code is a health check",
 		details: "DISK is a name, as status lists it, or the path of a socket. The exit code is 0 if all is well, " +
 			"3 if a disk serves with a path down, and 1 if one cannot serve or its sidecar does not answer.",
-		examples: []string{program + " status", program + " status vm1 --json"},
+		examples:   []string{program + " status", program + " status vm1 --json"},
+		suggestFor: []string{"list", "ls", "show", "info", "stats", "health"},
 		setup: func(fs *pflag.FlagSet) action {
 			var disks diskFlags
 			disks.register(fs)
@@ -50,7 +52,7 @@ func resolveDisks(host control.Host, names []string) ([]string, error) {
 	for i, name := range names {
 		var err error
 		if sockets[i], err = host.Resolve(name); err != nil {
-			return nil, usageError{err}
+			return nil, usage.Wrap(err)
 		}
 	}
 	return sockets, nil

@@ -7,10 +7,11 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/logging"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/top"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/logging"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/top"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
 )
 
 func topCommand() command {
@@ -28,7 +29,7 @@ func topCommand() command {
 			fs.UintVarP(&options.Count, "count", "n", 0, "print `N` tables and stop")
 			return func(ctx context.Context, args []string) error {
 				if options.Interval < 100*time.Millisecond {
-					return usagef("--interval must be at least 100ms")
+					return usage.Errorf("--interval must be at least 100ms")
 				}
 				host := control.ThisHost()
 				named, err := resolveDisks(host, disks.names(args))

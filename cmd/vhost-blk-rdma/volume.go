@@ -10,9 +10,10 @@ import (
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/manual"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/manual"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/target"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
@@ -32,7 +33,9 @@ func volumeCommand() command {
 		details: "It needs no sidecar; give it the host NQN and keys that the sidecar uses. status changes nothing. " +
 			"take evicts whoever holds the volume's reservation, even a running VM or another program, and reserves it for this host. " +
 			"release removes what dead sidecars and take have left, and refuses a live sidecar's or another program's reservation; it may need 16 seconds to tell.",
-		examples: []string{program + " volume status --target nvme+rdma://192.0.2.1/" + exampleVolume},
+		examples:   []string{program + " volume status --target nvme+rdma://192.0.2.1/" + exampleVolume},
+		suggestFor: []string{"take", "release"},
+		words:      []string{"status", "take", "release"},
 		setup: func(fs *pflag.FlagSet) action {
 			f := new(volumeCommandFlags)
 			fs.StringArrayVar(&f.targets, "target", nil, "`URL` of the volume, in place of an argument; repeat it for more paths to try")
@@ -55,8 +58,8 @@ func (f *volumeCommandFlags) run(ctx context.Context, args []string) error {
 		return err
 	}
 	f.volume.apply(&opts)
-	if err := target.OneDisk(urls, &opts); err != nil {
-		return usageError{err}
+	if err := nvmeof.OneDisk(urls, &opts); err != nil {
+		return usage.Wrap(err)
 	}
 	transports, client, err := f.host.transports(&f.rdma, zap.NewNop())
 	if err != nil {
@@ -86,33 +89,33 @@ func (f *volumeCommandFlags) run(ctx context.Context, args []string) error {
 	return nil
 }
 
-func (f *volumeCommandFlags) parse(args []string) (verb string, urls []target.URL, err error) {
+func (f *volumeCommandFlags) parse(args []string) (verb string, urls []nvmeof.URL, err error) {
 	if len(args) > 0 {
 		verb = strings.ToLower(strings.TrimSpace(args[0]))
 	}
 	if verb != "status" && verb != "take" && verb != "release" {
-		return "", nil, usagef("say what to do: status, take or release, as in: %s volume status --target URL", program)
+		return "", nil, usage.Errorf("say what to do: status, take or release, as in: %s volume status --target URL", program)
 	}
 	for _, text := range append(f.targets, args[1:]...) {
 		if text = strings.TrimSpace(text); !strings.Contains(text, "://") {
-			return "", nil, usagef("%q is not the URL of a volume on a target; give the nvme+rdma or nvme+tcp URL that the disk is served from", text)
+			return "", nil, usage.Errorf("%q is not the URL of a volume on a target; give the nvme+rdma or nvme+tcp URL that the disk is served from", text)
 		}
-		u, err := target.Parse(text)
+		u, err := nvmeof.Parse(text)
 		if err != nil {
-			return "", nil, usageError{err}
-		} else if u.Transport == target.Null {
-			return "", nil, usagef("a null disk has no volume; give an nvme+rdma or nvme+tcp URL")
+			return "", nil, usage.Wrap(err)
+		} else if u.Transport == nvmeof.Null {
+			return "", nil, usage.Errorf("a null disk has no volume; give an nvme+rdma or nvme+tcp URL")
 		}
 		urls = append(urls, u)
 	}
 	if len(urls) == 0 {
-		return "", nil, usagef("name the volume with --target URL; %s discover --by-id lists a target's", program)
+		return "", nil, usage.Errorf("name the volume with --target URL; %s discover --by-id lists a target's", program)
 	}
 	return verb, urls, nil
 }
 
 // inspectAlongAny returns the first path that answers.
-func inspectAlongAny(ctx context.Context, transports target.Transports, urls []target.URL, opts nvme.Options) (target.URL, nvme.VolumeStatus, error) {
+func inspectAlongAny(ctx context.Context, transports nvmeof.Transports, urls []nvmeof.URL, opts nvme.Options) (nvmeof.URL, nvme.VolumeStatus, error) {
 	var failures error
 	for _, u := range urls {
 		status, err := nvme.InspectVolume(ctx, transports.Dialer(u), opts)
@@ -125,5 +128,5 @@ func inspectAlongAny(ctx context.Context, transports target.Transports, urls []t
 		}
 		failures = errors.Join(failures, err)
 	}
-	return target.URL{}, nvme.VolumeStatus{}, failures
+	return nvmeof.URL{}, nvme.VolumeStatus{}, failures
 }

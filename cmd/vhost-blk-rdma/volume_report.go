@@ -6,9 +6,9 @@ import (
 	"io"
 	"slices"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/target"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
@@ -39,7 +39,7 @@ type registrant struct {
 	Description string `json:"description" doc:"Who it is, in words"`
 }
 
-func newVolumeReport(path target.URL, v nvme.VolumeStatus) volumeReport {
+func newVolumeReport(path nvmeof.URL, v nvme.VolumeStatus) volumeReport {
 	report := volumeReport{
 		URL: path.String(), Volume: string(v.ID), NamespaceID: v.NamespaceID, Size: v.Size, BlockSize: v.BlockSize,
 		Protection: v.Protection, Durability: v.Durability, LateWrites: v.LateWrites, Persistent: v.Persistent,
@@ -52,7 +52,7 @@ func newVolumeReport(path target.URL, v nvme.VolumeStatus) volumeReport {
 }
 
 // describeVolume writes for a person how a command found a volume and how it left it.
-func describeVolume(w io.Writer, verb string, path target.URL, before, after nvme.VolumeStatus) {
+func describeVolume(w io.Writer, verb string, path nvmeof.URL, before, after nvme.VolumeStatus) {
 	var holders, others, removed []string
 	for _, r := range after.Registrants {
 		if r.Holder {

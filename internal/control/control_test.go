@@ -19,8 +19,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/meter"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/throttle"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/meter"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/throttle"
 )
 
 // fake is a sidecar with one of two paths down.

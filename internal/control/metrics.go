@@ -14,7 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/meter"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/meter"
 )
 
 // MetricsAddress reads "PORT" or "HOST:PORT". With no host, it is on loopback.

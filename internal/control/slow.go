@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/meter"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/meter"
 )
 
 // StuckTime makes an open request a problem.
@@ -122,7 +122,7 @@ type Incident struct {
 	TargetSeconds float64 `json:"target_seconds" doc:"The rest: time with the target or the file, retries included"`
 }
 
-// SetIncidents takes what [meter.Device.Incidents] returns.
+// SetIncidents takes what [meter.Layer.Incidents] returns.
 func (s *Status) SetIncidents(latest []meter.Incident, slow uint64) {
 	s.SlowRequests = slow
 	for _, i := range latest {

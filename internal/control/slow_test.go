@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/meter"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/meter"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 

@@ -13,8 +13,8 @@ import (
 	"encoding/json"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/meter"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/throttle"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/meter"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/throttle"
 )
 
 // The states of a disk's storage. The last two stand in for a sidecar that gives

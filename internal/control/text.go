@@ -11,9 +11,9 @@ import (
 	"unicode"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/meter"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/throttle"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/meter"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/throttle"
 )
 
 // Printable keeps a target's or a user's text from steering the terminal.

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/account"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/account"
 )
 
 // User is the identity under which QEMU opens files.

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 
@@ -16,18 +16,18 @@ import (
 // VM's queues are its own.
 type Load struct {
 	disk     *Disk
-	verifier *frontend.Verifier
+	verifier *loadtest.Verifier
 	cancel   context.CancelFunc
 	running  sync.WaitGroup
 	failure  atomic.Pointer[error]
 	pause    atomic.Int64
-	report   frontend.Report
+	report   loadtest.Report
 }
 
 // StartLoad fills the load's range, and returns with the load running.
-func (d *Disk) StartLoad(options frontend.Load) *Load {
+func (d *Disk) StartLoad(options loadtest.Load) *Load {
 	d.t.Helper()
-	verifier, err := frontend.NewVerifier(d.VM, options)
+	verifier, err := loadtest.NewVerifier(d.VM, options)
 	d.Must(err)
 	l := &Load{disk: d, verifier: verifier}
 	ctx, cancel := context.WithCancel(context.Background())
@@ -99,7 +99,7 @@ func (l *Load) Advance(requests uint64) {
 }
 
 // Finish ends the load, and compares the model with the disk and with its store.
-func (l *Load) Finish(store io.ReaderAt) frontend.Report {
+func (l *Load) Finish(store io.ReaderAt) loadtest.Report {
 	l.disk.t.Helper()
 	l.cancel()
 	l.running.Wait()

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -58,7 +58,7 @@ func TestAFullLogStopsNothing(t *testing.T) {
 	pipe := logToFullPipe(t, sidecar)
 	sidecar.Start()
 	disk := faultrig.Attach(t, sidecar)
-	load := disk.StartLoad(frontend.Load{Seed: 1})
+	load := disk.StartLoad(loadtest.Load{Seed: 1})
 	for _, port := range storage.ports {
 		disk.UntilLive(2)
 		port.Down()

@@ -13,8 +13,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -94,7 +95,7 @@ func TestPathsChangeUnderLoad(t *testing.T) {
 	storage := newFakeStorage(t, 1, nil)
 	disk := storage.start("--fence-time", "100ms")
 	first, second := storage.ports[0], storage.Listen()
-	load := disk.StartLoad(frontend.Load{Seed: 1})
+	load := disk.StartLoad(loadtest.Load{Seed: 1})
 
 	second.Down()
 	steer(t, disk, 1, "last path that works", "set", "--add-path", second.URL(), "--remove-path", first.Address())

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -42,7 +42,7 @@ func TestPathsComeAndGoWithTheArraysNodes(t *testing.T) {
 	target, service := newDiscoverableStorage(t, 2, nil)
 	a, b := target.ports[0], target.ports[1]
 	disk := faultrig.Start(t, discoverAt(service)...)
-	load := disk.StartLoad(frontend.Load{Length: 1 << 20, Depth: 2})
+	load := disk.StartLoad(loadtest.Load{Length: 1 << 20, Depth: 2})
 	c := target.Listen()
 	untilPaths(disk, a, b, c)
 	a.SetListed(false)

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/doctor"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/doctor"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 

@@ -6,8 +6,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )

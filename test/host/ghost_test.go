@@ -8,10 +8,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -140,7 +141,7 @@ func TestPowerLossTakesNoAcknowledgedWrite(t *testing.T) {
 	t.Parallel()
 	target := newFakeStorage(t, 2, nil)
 	disk := target.start("--fence-time", "20ms") // no ghost outlives the power
-	load := disk.StartLoad(frontend.Load{Seed: 4, Depth: 8})
+	load := disk.StartLoad(loadtest.Load{Seed: 4, Depth: 8})
 	for range rig.Count(10, 200) {
 		target.Restart()
 		load.Advance(200)

@@ -45,7 +45,7 @@ func wantInstalled(t *testing.T, root, prefix, commit string) {
 		"lib/systemd/system/vhost-blk-rdma@.service":       `ExecStart="` + descriptor.Binary,
 		"lib/systemd/system/vhost-blk-rdma@.socket":        "ListenStream=",
 		"share/man/man1/vhost-blk-rdma.1.gz":               ".TH",
-		"share/bash-completion/completions/vhost-blk-rdma": "attach",
+		"share/bash-completion/completions/vhost-blk-rdma": "__complete",
 		"share/vhost-blk-rdma/libvirt-qemu.apparmor":       "*.sock rw,",
 	} {
 		if !strings.Contains(rig.Run(t, "zcat", "--force", filepath.Join(dir, file)), text) {

@@ -9,7 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 
@@ -29,11 +30,11 @@ func TestKillsUnderLoadLoseAndRepeatNothing(t *testing.T) {
 	}
 	defer vm.Close()
 	seed := rand.Uint64()
-	verifier, err := frontend.NewVerifier(vm, frontend.Load{Seed: seed, Depth: 24, MaxSize: 16 << 10})
+	verifier, err := loadtest.NewVerifier(vm, loadtest.Load{Seed: seed, Depth: 24, MaxSize: 16 << 10})
 	if err != nil {
 		t.Fatal(err)
 	}
-	var report frontend.Report
+	var report loadtest.Report
 	ctx, stop := context.WithCancel(t.Context())
 	ended := make(chan struct{})
 	go func() {

@@ -5,8 +5,8 @@ package host
 import (
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
 )
 
 func TestAPauseFailsNoWriteBehindAFenceThatOutlastsTheStopTimeout(t *testing.T) {

@@ -10,9 +10,10 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/bench"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/localdisk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/bench"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/localdisk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 
@@ -44,7 +45,7 @@ func TestFrontEndWorksWithStorageDaemon(t *testing.T) {
 				t.Fatal(err)
 			}
 			defer vm.Close()
-			verifier, err := frontend.NewVerifier(vm, frontend.Load{Requests: 1000, PunchEvery: 100})
+			verifier, err := loadtest.NewVerifier(vm, loadtest.Load{Requests: 1000, PunchEvery: 100})
 			if err != nil {
 				t.Fatal(err)
 			}

@@ -7,9 +7,9 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -27,7 +27,7 @@ func TestFaultRunWithTemporaryStatuses(t *testing.T) {
 	target := newFakeStorage(t, 2, func(s *faketarget.Subsystem) { s.CRDT = [3]uint16{1, 0, 0} })
 	// A long fault outlasts the I/O timeout, which bounds the retries of other errors.
 	disk := target.start("--io-timeout", "8", "--poll", "never")
-	load := disk.StartLoad(frontend.Load{Seed: 1, Depth: 4, MaxSize: 32 << 10})
+	load := disk.StartLoad(loadtest.Load{Seed: 1, Depth: 4, MaxSize: 32 << 10})
 	t.Cleanup(func() { target.Intercept(nil) })
 	watcher := load.Watch()
 	rng := rand.New(rand.NewPCG(1, 0))

@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -100,7 +100,7 @@ func TestAReloadMovesADiskToAnotherPathUnderLoad(t *testing.T) {
 	first, second := storage.ports[0], storage.ports[1]
 	config, edit := editable(t, "target = "+first.URL())
 	disk := faultrig.Start(t, "--config", config, "--reconnect-delay", "50ms", "--fence-time", "100ms")
-	load := disk.StartLoad(frontend.Load{Seed: 1})
+	load := disk.StartLoad(loadtest.Load{Seed: 1})
 
 	edit("target = " + second.URL() + "/7")
 	steer(t, disk, 0, "restart: target", "set", "--reload")

@@ -7,7 +7,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -40,7 +40,7 @@ func TestAFileDiskKeepsWithinAThreadLimit(t *testing.T) {
 			s, file := limitedSidecar(t, threads, "--workers", workers)
 			s.Env = []string{"GOMAXPROCS=8"}
 			s.Start()
-			load := faultrig.Attach(t, s).StartLoad(frontend.Load{Seed: 1, Depth: 48, MaxSize: 16 << 10})
+			load := faultrig.Attach(t, s).StartLoad(loadtest.Load{Seed: 1, Depth: 48, MaxSize: 16 << 10})
 			load.Advance(5000)
 			load.Finish(file)
 			if code := s.Stop(); code != 0 {

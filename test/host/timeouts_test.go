@@ -10,10 +10,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 )
 

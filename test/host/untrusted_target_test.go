@@ -11,9 +11,9 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 
@@ -25,7 +25,7 @@ func TestMisbehavingTargetCostsOnlyItsConnection(t *testing.T) {
 	junk := func(n int) []byte { return slices.Repeat([]byte{0x5a}, n) }
 	target := newFakeStorage(t, 1, nil)
 	disk := target.start("--fence-time", "20ms", "--hdr-digest")
-	load := disk.StartLoad(frontend.Load{Seed: 9, Depth: 4})
+	load := disk.StartLoad(loadtest.Load{Seed: 9, Depth: 4})
 	load.Advance(100)
 	before := disk.Usage()
 

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -52,7 +52,7 @@ func startFaultRun(t *testing.T, seed uint64, links []*rig.Link, transports []ri
 	}
 	r.Disk = faultrig.Start(t, args...)
 	r.untilMended()
-	r.load = r.StartLoad(frontend.Load{Seed: seed, Length: size, Depth: 4, MaxSize: 32 << 10})
+	r.load = r.StartLoad(loadtest.Load{Seed: seed, Length: size, Depth: 4, MaxSize: 32 << 10})
 	// A load that is being abandoned waits for its requests.
 	t.Cleanup(r.mendAfterFailure)
 	r.watcher = r.load.Watch()

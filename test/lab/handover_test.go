@@ -6,8 +6,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/guestagent/workload"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
@@ -15,7 +16,7 @@ import (
 
 // handoverLoad is light, because it shares two emulated CPUs with other tests. It
 // leaves lateBlock alone.
-var handoverLoad = frontend.Load{Seed: 1, Offset: 1 << 20, Length: 1 << 20, Depth: 4, MaxSize: 16 << 10}
+var handoverLoad = loadtest.Load{Seed: 1, Offset: 1 << 20, Length: 1 << 20, Depth: 4, MaxSize: 16 << 10}
 
 // wantReserved checks that a sidecar has the reservation.
 func wantReserved(t *testing.T, s *rig.Sidecar) {

@@ -10,9 +10,10 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/rdmaclient"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
@@ -66,10 +67,10 @@ func (d memoryDisk) alloc(n, align int) frontend.Buffer {
 }
 
 // verify runs a load, and compares its model with the target's store.
-func (d memoryDisk) verify(store *rig.Namespace, load frontend.Load) {
+func (d memoryDisk) verify(store *rig.Namespace, load loadtest.Load) {
 	d.t.Helper()
 	load.Length, load.Depth = 512*units.KiB, 8
-	v, err := frontend.NewVerifier(d.vm, load)
+	v, err := loadtest.NewVerifier(d.vm, load)
 	if err == nil {
 		_, err = v.Run(d.t.Context())
 	}
@@ -96,7 +97,7 @@ func (d memoryDisk) balloon(store *rig.Namespace, buffer frontend.Buffer, rounds
 		}
 		d.must(d.vm.Queue(0).Do(&r))
 		if !bytes.Equal(io.Data, want) || !bytes.Equal(store.Read(offset, int64(len(want))), want) {
-			return fmt.Errorf("round %d: %v after a discard: %w", round, &r, frontend.ErrCorrupt)
+			return fmt.Errorf("round %d: %v after a discard: %w", round, &r, loadtest.ErrCorrupt)
 		}
 	}
 	return nil
@@ -163,7 +164,7 @@ func checkIntegrity(d memoryDisk, store *rig.Namespace, mode rdmaclient.Mode, se
 	before, rdmaBefore := memoryStatus(t, d.Sidecar)
 	pageSize := max(d.vm.Memory().PageSize(), 2*faultrig.Block)
 	d.must(d.balloon(store, d.alloc(pageSize, pageSize), rig.Count(1, 10)))
-	d.verify(store, frontend.Load{Seed: seed, Requests: uint64(rig.Count(100, 1000)), PunchEvery: 25})
+	d.verify(store, loadtest.Load{Seed: seed, Requests: uint64(rig.Count(100, 1000)), PunchEvery: 25})
 
 	s, rdma := memoryStatus(t, d.Sidecar)
 	if direct := s.BytesZeroCopy - before.BytesZeroCopy; (direct == 0) != (mode == rdmaclient.Bounce) {
@@ -186,7 +187,7 @@ func TestMemoryDiscardsCorruptWithoutTheDetector(t *testing.T) {
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	sidecar := rig.StartSidecar(t, "--target", target.URL, "--copy", "avoid", "--assume-no-discard")
 	d := attachMemory(t, sidecar, frontend.MemoryOptions{Size: 8 * units.MiB})
-	if err := d.balloon(target.Namespace, d.alloc(2*faultrig.Block, faultrig.Block), 1); !errors.Is(err, frontend.ErrCorrupt) {
+	if err := d.balloon(target.Namespace, d.alloc(2*faultrig.Block, faultrig.Block), 1); !errors.Is(err, loadtest.ErrCorrupt) {
 		t.Fatalf("got %v, want corruption", err)
 	}
 }
@@ -207,7 +208,7 @@ func TestMemoryDiscardsWithTwoDevices(t *testing.T) {
 				_, err := d.vm.ReadAt(make([]byte, 512), 0) // lets the other path have the next turn
 				d.must(err)
 			}
-			d.verify(target.Namespace, frontend.Load{Requests: uint64(rig.Count(100, 1000)), PunchEvery: 10})
+			d.verify(target.Namespace, loadtest.Load{Requests: uint64(rig.Count(100, 1000)), PunchEvery: 10})
 			if got := d.rdma(); len(got.Devices) != 2 || got.Devices[0].RegMode != "direct" || got.Devices[1].RegMode != "direct" || got.StalePins == 0 {
 				t.Errorf("status %+v", got)
 			}
@@ -224,8 +225,8 @@ func TestMemoryODPThenLocked(t *testing.T) {
 			sidecar := rig.StartSidecar(t, "--target", target.URL, "--reg-modes", "odp,locked", "--copy", "avoid")
 			d := attachMemory(t, sidecar, frontend.MemoryOptions{Size: 8 * units.MiB})
 			requests := uint64(rig.Count(60, 1000))
-			d.verify(target.Namespace, frontend.Load{
-				Requests: requests, Shapes: frontend.Aligned | frontend.Scattered, Unit: 4096, Arena: d.alloc(2*units.MiB, 4096),
+			d.verify(target.Namespace, loadtest.Load{
+				Requests: requests, Shapes: loadtest.Aligned | loadtest.Scattered, Unit: 4096, Arena: d.alloc(2*units.MiB, 4096),
 			})
 			s, rdma := memoryStatus(t, sidecar)
 			if s.BytesCopied != 0 || rdma.Devices[0].PathMTU != mtu.path {
@@ -237,7 +238,7 @@ func TestMemoryODPThenLocked(t *testing.T) {
 			default:
 				t.Errorf("mode %s, with %d bytes pinned", rdma.RegMode, rdma.PinnedBytes)
 			}
-			d.verify(target.Namespace, frontend.Load{Seed: 1, Requests: requests})
+			d.verify(target.Namespace, loadtest.Load{Seed: 1, Requests: requests})
 			t.Logf("%+v", rdma.Devices[0])
 		})
 	}
@@ -254,10 +255,10 @@ func TestMemoryAsOrdinaryUser(t *testing.T) {
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	sidecar := startAsOrdinaryUser(t, target)
 	d := attachMemory(t, sidecar, frontend.MemoryOptions{Size: units.GiB})
-	d.verify(target.Namespace, frontend.Load{Requests: 100, MaxSize: 256 * units.KiB})
+	d.verify(target.Namespace, loadtest.Load{Requests: 100, MaxSize: 256 * units.KiB})
 	target.Port.Down()
 	target.Port.Up()
-	d.verify(target.Namespace, frontend.Load{Seed: 1, Requests: 50, Arena: d.alloc(8*units.MiB, 4096)})
+	d.verify(target.Namespace, loadtest.Load{Seed: 1, Requests: 50, Arena: d.alloc(8*units.MiB, 4096)})
 	if log := sidecar.Log(); strings.Count(log, "passed over") == 0 || !strings.Contains(log, "LimitMEMLOCK") {
 		t.Error("the log does not say how to get a faster mode")
 	}
@@ -271,7 +272,7 @@ func TestMemoryCacheAsOrdinaryUser(t *testing.T) {
 	sidecar.Start()
 	d := attachMemory(t, sidecar, frontend.MemoryOptions{Size: units.GiB})
 	d.must(d.balloon(target.Namespace, d.alloc(2*faultrig.Block, faultrig.Block), 1))
-	d.verify(target.Namespace, frontend.Load{Requests: uint64(rig.Count(10, 200)), Shapes: frontend.Aligned})
+	d.verify(target.Namespace, loadtest.Load{Requests: uint64(rig.Count(10, 200)), Shapes: loadtest.Aligned})
 	if got := d.rdma(); got.RegMode != "cache" && got.RegMode != "odp" || got.PinnedBytes > 64*units.MiB || got.Fallbacks > 0 {
 		t.Errorf("status %+v", got)
 	}

@@ -10,8 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 
@@ -53,7 +54,7 @@ func TestRDMADeviceOptions(t *testing.T) {
 	} {
 		t.Run(args[2], func(t *testing.T) {
 			d := attachMemory(t, rig.StartSidecar(t, args...), frontend.MemoryOptions{Size: 8 * units.MiB})
-			d.verify(target.Namespace, frontend.Load{Requests: 10})
+			d.verify(target.Namespace, loadtest.Load{Requests: 10})
 			if strings.Contains(d.Log(), "--odp-numa") {
 				t.Error("the NUMA policy was not set")
 			}

@@ -6,9 +6,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -31,7 +31,7 @@ func TestWorkersShareAQueueWhenTheTargetGrantsFewer(t *testing.T) {
 			namespace := subsystem.AddNamespace(rig.NamespaceOptions{Size: size})
 			port := subsystem.AddPort(c.transport, rig.IPv4)
 			disk := faultrig.Start(t, append(c.flags, "--target", port.URL(), "--workers", "2", "--poll", "never", "--io-timeout", "1h", "--reconnect-delay", "100ms")...)
-			load := disk.StartLoad(frontend.Load{Seed: 1, Length: size, Depth: 4, MaxSize: 32 * units.KiB})
+			load := disk.StartLoad(loadtest.Load{Seed: 1, Length: size, Depth: 4, MaxSize: 32 * units.KiB})
 			// Each change drops the controller. One of the queues is the control queue.
 			for _, queues := range []int{2, 128} {
 				before := disk.Now().Reconnects

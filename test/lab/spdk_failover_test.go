@@ -5,9 +5,9 @@ package lab
 import (
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -19,7 +19,7 @@ func TestSPDKSizedForManyNamespacesFailsOverAndRestarts(t *testing.T) {
 	disk := faultrig.Start(t, "--target", target.URL(rig.RDMA)+volume, "--target", target.URL(rig.TCP)+volume,
 		"--workers", "2", "--poll", "never", "--reconnect-delay", "200ms")
 	disk.UntilLive(2)
-	load := disk.StartLoad(frontend.Load{Seed: 1, Length: size, Depth: 4, MaxSize: 32 * units.KiB})
+	load := disk.StartLoad(loadtest.Load{Seed: 1, Length: size, Depth: 4, MaxSize: 32 * units.KiB})
 	flowsOver := func(transport rig.Transport, ana string) {
 		t.Helper()
 		disk.Until("I/O over "+string(transport), func(s control.Status) bool {

@@ -6,15 +6,16 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 
 // verifyOnSPDK has no other way to the store than through the disk.
 func verifyOnSPDK(t *testing.T, seed uint64, args ...string) memoryDisk {
 	d := attachMemory(t, rig.StartSidecar(t, args...), frontend.MemoryOptions{Size: 32 * units.MiB, Regions: 2})
-	v, err := frontend.NewVerifier(d.vm, frontend.Load{
+	v, err := loadtest.NewVerifier(d.vm, loadtest.Load{
 		Seed: seed, Requests: uint64(rig.Count(150, 5000)), PunchEvery: 25, Length: 2 * units.MiB, Depth: 8,
 	})
 	d.must(err)

@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -21,7 +21,7 @@ func TestStatusListsTheHostsDisks(t *testing.T) {
 	rig.RequireLab(t)
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	remote := faultrig.Start(t, "--target", target.URL, "--copy", "avoid")
-	load := remote.StartLoad(frontend.Load{Seed: 1, Shapes: frontend.Aligned, Length: 1 << 20})
+	load := remote.StartLoad(loadtest.Load{Seed: 1, Shapes: loadtest.Aligned, Length: 1 << 20})
 	load.Advance(100)
 	load.Finish(target.Namespace)
 

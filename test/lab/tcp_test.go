@@ -7,8 +7,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
@@ -29,7 +30,7 @@ func TestTCPWithAndWithoutDigests(t *testing.T) {
 	} {
 		t.Run(tc.flags, func(t *testing.T) {
 			disk := faultrig.Start(t, append(strings.Fields(tc.flags), "--target", tc.port.URL())...)
-			load := disk.StartLoad(frontend.Load{Seed: uint64(seed), Depth: 4, MaxSize: 256 << 10})
+			load := disk.StartLoad(loadtest.Load{Seed: uint64(seed), Depth: 4, MaxSize: 256 << 10})
 			load.Advance(uint64(rig.Count(300, 10000)))
 			load.Finish(namespace)
 			s := disk.Now()

@@ -18,7 +18,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 
@@ -257,7 +258,7 @@ func testKills(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer vm.Close()
-	load, err := frontend.NewVerifier(vm, frontend.Load{Seed: 1, Depth: 8, MaxSize: 32 << 10, Length: 1 << 20})
+	load, err := loadtest.NewVerifier(vm, loadtest.Load{Seed: 1, Depth: 8, MaxSize: 32 << 10, Length: 1 << 20})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,0 +1,184 @@
+package localdisk
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
+)
+
+const (
+	maxVectors = 1024 // IOV_MAX
+	// maxFastRead is the most that a worker copies out of the page cache itself.
+	maxFastRead = 128 << 10
+)
+
+// zeroBlock is only ever read, so it takes no memory.
+var zeroBlock [1 << 20]byte
+
+// executor makes the system calls of one thread.
+type executor struct {
+	*disk
+	vectors []unix.Iovec
+}
+
+// readCached serves a read if that takes no waiting.
+func (e *executor) readCached(r *block.Request) bool {
+	if r.Op != block.OpRead || r.Length > maxFastRead || e.noFastIO.Load() {
+		return false
+	}
+	err := e.transfer(unix.SYS_PREADV2, e.fd, r.Segments, r.Offset, unix.RWF_NOWAIT)
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		e.noFastIO.Store(true)
+	}
+	return err == nil && e.readWasSound()
+}
+
+// execute serves any request, and blocks meanwhile.
+func (e *executor) execute(r *block.Request) error {
+	var err error
+	switch {
+	case e.truncated.Load():
+		err = errTruncated
+	case r.Op > block.OpWriteZeroes:
+		err = errors.ErrUnsupported
+	case r.Op == block.OpRead:
+		if err = e.transfer(unix.SYS_PREADV2, e.fd, r.Segments, r.Offset, 0); err == nil {
+			err = e.confirmRead()
+		}
+	case r.Op == block.OpFlush:
+		err = e.sync()
+	default:
+		err = e.modify(r)
+	}
+	if err != nil {
+		e.log.Warn("a request failed", zap.Stringer("op", r.Op), zap.Uint64("offset", r.Offset), zap.Uint64("length", r.Length), zap.Error(err))
+	}
+	return err
+}
+
+func (e *executor) modify(r *block.Request) error {
+	length, err := e.length()
+	if err != nil {
+		return err
+	}
+	if r.Offset+r.Length > length {
+		return errShrunk
+	}
+	e.dirty.Store(true)
+	switch r.Op {
+	case block.OpWrite:
+		err = e.write(r.Segments, r.Offset, r.Length, length)
+	case block.OpDiscard:
+		err = e.discard(r.Offset, r.Length)
+	default:
+		err = e.writeZeroes(r, length)
+	}
+	if err == nil && r.Flags&block.Durable != 0 {
+		return e.sync()
+	}
+	return err
+}
+
+// transfer reads or writes all of the segments. Only the kernel touches them, so
+// memory that has vanished gives an error and no signal.
+func (e *executor) transfer(call uintptr, fd int, segments []block.Segment, offset uint64, flags uintptr) error {
+	for done := 0; len(segments) > 0; { // done counts within the first segment
+		e.vectors = e.vectors[:0]
+		for i, s := range segments[:min(len(segments), maxVectors)] {
+			if i == 0 {
+				s.Data = s.Data[done:]
+			}
+			v := unix.Iovec{Base: unsafe.SliceData(s.Data)}
+			v.SetLen(len(s.Data))
+			e.vectors = append(e.vectors, v)
+		}
+		// unix.Preadv2 would allocate the vectors for each call.
+		n, _, errno := unix.Syscall6(call, uintptr(fd), uintptr(unsafe.Pointer(&e.vectors[0])), uintptr(len(e.vectors)),
+			uintptr(offset), uintptr(offset>>32), flags)
+		switch {
+		case errno == unix.EINTR:
+			continue
+		case errno == unix.EFAULT:
+			return guestmem.ErrFault
+		case errno != 0:
+			return errno
+		case n == 0:
+			return errShrunk
+		}
+		offset += uint64(n)
+		for done += int(n); len(segments) > 0 && done >= len(segments[0].Data); segments = segments[1:] {
+			done -= len(segments[0].Data)
+		}
+	}
+	return nil
+}
+
+// sync makes all completed writes durable. After a failure Linux drops the dirty
+// pages and reports that once, to one caller; so calls take turns, and a failure
+// stands for good. One system call serves all who were waiting when it began.
+func (d *disk) sync() error {
+	ticket := d.syncsAsked.Add(1)
+	d.syncing.Lock()
+	defer d.syncing.Unlock()
+	if d.syncError == nil && ticket > d.syncsServed {
+		d.syncsServed = d.syncsAsked.Load()
+		if err := retry(func() error { return d.fdatasync(d.fd) }); err != nil {
+			d.syncError = fmt.Errorf("writes were lost, so every flush fails until the sidecar restarts: %w", err)
+		}
+	}
+	return d.syncError
+}
+
+func (d *disk) discard(offset, length uint64) (err error) {
+	if d.isDevice {
+		err = retry(func() error { return ioctl(d.fd, unix.BLKDISCARD, &[2]uint64{offset, length}) })
+	} else {
+		err = d.allocate(unix.FALLOC_FL_PUNCH_HOLE, offset, length)
+	}
+	if declined(err) {
+		return nil // a discard is advice
+	}
+	return err
+}
+
+// writeZeroes is for a file that had the given length a moment ago.
+func (e *executor) writeZeroes(r *block.Request, length uint64) error {
+	if r.Flags&block.Unmap != 0 {
+		if err := e.allocate(unix.FALLOC_FL_PUNCH_HOLE, r.Offset, r.Length); !declined(err) {
+			return err
+		}
+	}
+	if err := e.allocate(unix.FALLOC_FL_ZERO_RANGE, r.Offset, r.Length); !declined(err) {
+		return err
+	}
+	for done := uint64(0); done < r.Length; done += uint64(len(zeroBlock)) {
+		n := min(r.Length-done, uint64(len(zeroBlock)))
+		if err := e.write([]block.Segment{{Data: zeroBlock[:n]}}, r.Offset+done, n, length); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *disk) allocate(mode uint32, offset, length uint64) error {
+	return retry(func() error { return unix.Fallocate(d.fd, mode|unix.FALLOC_FL_KEEP_SIZE, int64(offset), int64(length)) })
+}
+
+// declined tells whether the storage lacks an operation, at least for this range.
+func declined(err error) bool {
+	return errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EBUSY)
+}
+
+func retry(call func() error) error {
+	for {
+		if err := call(); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}

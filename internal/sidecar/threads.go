@@ -1,0 +1,49 @@
+package sidecar
+
+import (
+	"fmt"
+	"runtime"
+
+	"go.uber.org/zap"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/localdisk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/threads"
+)
+
+const (
+	// runtimeThreads run no goroutine of ours: the runtime's monitor, its template
+	// for new threads, and two for signals.
+	runtimeThreads = 4
+	// waitingThreads may sit in system calls: for the network poller, the log, the
+	// session, and the size watcher or a scrape.
+	waitingThreads = 4
+	// ampleThreads is the margin above which a limit needs no care.
+	ampleThreads = 512
+)
+
+// fileThreads returns how many system calls each worker may have under way on a
+// file. Each takes a thread, and Go crashes if a limit denies it one.
+func fileThreads(workers int, log *zap.Logger) (int, error) {
+	needed := func(procs, each int) int { return runtimeThreads + waitingThreads + procs + workers*(1+each) }
+	// Lowered first: on a large host, one garbage collection starts dozens of threads.
+	procs := workers + 2
+	usual := runtime.GOMAXPROCS(procs)
+	allowed := threads.Allowed()
+	if allowed >= needed(max(usual, procs), localdisk.MaxThreads)+ampleThreads {
+		runtime.GOMAXPROCS(usual)
+		return localdisk.MaxThreads, nil
+	}
+	const cure = "raise ulimit -u, or the service's TasksMax or LimitNPROC"
+	least := needed(procs, 1)
+	if allowed < least {
+		return 0, fmt.Errorf("a limit leaves this process %d threads, and a file disk needs %d; %s", allowed, least, cure)
+	}
+	// Half of what is spare stays for the other processes under the limit.
+	each := min(1+(allowed-least)/2/workers, localdisk.MaxThreads)
+	if each < localdisk.MaxThreads {
+		log.Warn("a limit on threads slows the disk; "+cure, zap.Int("allowed", allowed), zap.Int("requests_at_once", each*workers))
+	}
+	// Meanwhile the runtime may start one more for each P, and one for the poller.
+	threads.Secure(needed(procs, each) - runtimeThreads - procs - 1)
+	return each, nil
+}

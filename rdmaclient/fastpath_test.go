@@ -1,0 +1,145 @@
+package rdmaclient
+
+import (
+	"bytes"
+	"testing"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
+)
+
+// sendWhole offers a command for each segment, numbered from 0, and returns those
+// that the target gets.
+func (l *link) sendWhole(transfer nvme.Transfer, segs ...block.Segment) (calls []call) {
+	l.Helper()
+	var batch []nvme.Whole
+	for i := range segs {
+		c := command(uint16(i), transfer, transfer == nvme.Capsule, nil)
+		c.Length = len(segs[i].Data)
+		batch = append(batch, nvme.Whole{Command: c, Segment: &segs[i]})
+	}
+	n := l.Conn.(nvme.Batcher).SubmitWhole(batch)
+	l.Flush()
+	for range n {
+		c, err := l.far.next()
+		l.must(err)
+		calls = append(calls, c)
+	}
+	return calls
+}
+
+func (l *link) heldPieces() (n int) {
+	for _, h := range l.Conn.(*conn).holds {
+		n += h.pieces
+	}
+	return n
+}
+
+func TestWholeSegmentsMoveInPlace(t *testing.T) {
+	l := newFixture(t).start(only(Locked)).dial()
+	r := l.addMemory(4*mib, 0)
+	segs := []block.Segment{segment(r, 0, page), segment(r, 3*mib+1, 512), segment(r, 2*mib-3*page, 3*page)}
+	calls := l.sendWhole(nvme.Direct, segs...)
+	if len(calls) != len(segs) {
+		t.Fatalf("%d commands went out", len(calls))
+	}
+	for i, c := range calls {
+		want := bytes.Repeat([]byte{'a' + byte(i)}, len(segs[i].Data))
+		l.must(l.far.transfer(verbs.OpWrite, c.ranges, want))
+		l.answer(c)
+		if done := l.finish(); (*nvmespec.CQE)(&done.Entry).ID() != uint16(i) || !c.revoke || !bytes.Equal(segs[i].Data, want) {
+			t.Errorf("command %d: revoked %v, and the guest has %q", i, c.revoke, segs[i].Data[:4])
+		}
+	}
+	if n := l.heldPieces(); n != 0 {
+		t.Errorf("%d pieces are still held", n)
+	}
+}
+
+func TestABatchStopsAtASegmentThatCannotMoveWhole(t *testing.T) {
+	const replaced = 100 * page
+	for name, at := range map[string][2]int{
+		"in two chunks":            {2*mib - page, 2 * page},
+		"a replaced page":          {replaced + 512, 512},
+		"ends in a replaced page":  {replaced - 1, 2},
+		"long, one page replaced":  {replaced - 40*page, 64 * page},
+		"the process's own memory": {-1, page},
+	} {
+		t.Run(name, func(t *testing.T) {
+			l := newFixture(t).start(only(Locked)).dial()
+			r := l.addMemory(4*mib, 0)
+			l.punch(r, replaced, page)
+			r.Bytes()[replaced] = 1
+			bad := block.Segment{Data: make([]byte, at[1])}
+			if at[0] >= 0 {
+				bad = segment(r, at[0], at[1])
+			}
+			calls := l.sendWhole(nvme.Direct, segment(r, 0, page), segment(r, replaced+page, page), bad, segment(r, page, page))
+			if held := l.heldPieces(); len(calls) != 2 || held != 2 {
+				t.Errorf("%d commands went out, and %d pieces are held", len(calls), held)
+			}
+			if l.hangUp(); l.heldPieces() != 0 {
+				t.Errorf("%d pieces are held after Close", l.heldPieces())
+			}
+		})
+	}
+}
+
+func TestABatchStopsWhenTheSendQueueIsFull(t *testing.T) {
+	l := newFixture(t).start(only(Locked)).dial()
+	seg := segment(l.addMemory(2*mib, 0), 0, page)
+	q := l.Conn.(*conn)
+	q.promised = q.shape.Sends - 2*workPerKeyedCommand - 1
+	if calls := l.sendWhole(nvme.Direct, seg, seg, seg); len(calls) != 2 {
+		t.Errorf("%d commands went out", len(calls))
+	}
+}
+
+func TestCapsulesShareCompletionsAndAllWaitForThem(t *testing.T) {
+	const count = awaitedRun + 3
+	l := newFixture(t).start(only(Locked)).dial()
+	r := l.addMemory(2*mib, 0)
+	var segs []block.Segment
+	for i := range count {
+		segs = append(segs, segment(r, i*page, 512))
+	}
+	before, release := l.nic.Counts().Signaled, l.nic.HoldSendCompletions()
+	calls := l.sendWhole(nvme.Capsule, segs...)
+	if signaled := l.nic.Counts().Signaled - before; len(calls) != count || signaled != 2 {
+		t.Fatalf("%d commands went out, %d of them signaled", len(calls), signaled)
+	}
+	for _, c := range calls {
+		l.answer(c)
+	}
+	if n, err := l.Poll(make([]nvme.Completion, count)); n != 0 || err != nil || l.heldPieces() != count {
+		t.Fatalf("got %d completions and %v before any send had completed", n, err)
+	}
+	release()
+	for range count {
+		l.finish()
+	}
+}
+
+func TestWholeSegmentsKeepTheirChunkInTheCache(t *testing.T) {
+	opts := only(Cache)
+	opts.PinBudget = 4 * mib
+	l := newFixture(t).start(opts).dial()
+	r := l.addMemory(6*mib, 6*mib)
+	l.reasonFor(r, 0)
+	l.reasonFor(r, 2*mib)
+	l.client.clock.Add(1)
+	inFirstChunk := func() bool {
+		calls := l.sendWhole(nvme.Direct, segment(r, 0, page))
+		for _, c := range calls {
+			l.answer(c)
+			l.finish()
+		}
+		return len(calls) == 1
+	}
+	before := inFirstChunk()
+	if l.reasonFor(r, 4*mib); !before || !inFirstChunk() {
+		t.Error("the chunk that was used last was evicted")
+	}
+}

@@ -1,0 +1,327 @@
+package rdmaclient
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
+)
+
+// testbed is one loopback test's loopback connection. The near end plays the host, with a
+// memory file for a guest's; the far end plays the target.
+type testbed struct {
+	ctx       context.Context
+	near, far verbs.QueuePair
+	windows   bool
+	window    verbs.Window
+
+	subject buffer // the memory under test
+	fd      int
+	own     buffer // the far end's data, then room for a message
+	random  *rand.ChaCha8
+}
+
+type span struct{ offset, length int }
+
+// wrongResult is a loopback test in which every operation reported success.
+type wrongResult string
+
+func (w wrongResult) Error() string { return string(w) }
+
+const (
+	loopbackBytes = 8 * page
+	loopbackBatch = 16
+	// loopbackTimeout is for a device that hangs. Retransmission gives up sooner.
+	loopbackTimeout = 10 * time.Second
+)
+
+// loopbackTest runs body on a new testbed, since a refused key ends a connection.
+func (t *tester) loopbackTest(mode Mode, body func(*testbed) error) (err error) {
+	ctx, cancel := context.WithTimeout(t.ctx, loopbackTimeout)
+	defer cancel()
+	r := &testbed{ctx: ctx, windows: t.windows, random: rand.NewChaCha8([32]byte{})}
+	if r.own, err = newBuffer(t.dev, loopbackBytes+page, verbs.LocalWrite|verbs.RemoteWrite); err != nil {
+		return err
+	}
+	defer r.own.close(t.dev)
+
+	if r.fd, err = unix.MemfdCreate("self-test", unix.MFD_CLOEXEC); err != nil {
+		return err
+	}
+	defer unix.Close(r.fd)
+	if err := unix.Ftruncate(r.fd, int64(max(loopbackBytes, os.Getpagesize()))); err != nil {
+		return err
+	}
+	if r.subject.mem, err = unix.Mmap(r.fd, 0, loopbackBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED); err != nil {
+		return err
+	}
+	defer unix.Munmap(r.subject.mem) //nolint:errcheck // it is our own mapping
+	mem, access := r.subject.mem, t.access()
+	if !mode.pins() {
+		access |= verbs.OnDemand
+	}
+	if mode == ImplicitODP {
+		mem = nil
+	}
+	if r.subject.Region, err = t.dev.Register(mem, access); err != nil {
+		return err
+	}
+	defer t.dev.Deregister(r.subject.Region) //nolint:errcheck // the loopback test's result matters more
+
+	size := verbs.QueueSize{Sends: 3 * loopbackBatch, Receives: loopbackBatch, SGEs: min(2, t.dev.Info().MaxSGEs), Inline: commandBytes}
+	if r.near, r.far, err = t.dev.Loopback(ctx, t.path, size); err != nil {
+		return err
+	}
+	defer r.near.Close()
+	defer r.far.Close()
+	if r.windows {
+		if r.window, err = r.near.NewWindow(); err != nil {
+			return err
+		}
+	}
+	return body(r)
+}
+
+// wait returns the next completion of qp.
+func (r *testbed) wait(qp verbs.QueuePair) (verbs.Completion, error) {
+	var done [1]verbs.Completion
+	for start := time.Now(); ; {
+		switch n, err := qp.Poll(done[:]); {
+		case err != nil:
+			return done[0], err
+		case n == 1 && done[0].Status != 0:
+			return done[0], done[0].Status
+		case n == 1:
+			return done[0], nil
+		case r.ctx.Err() != nil:
+			return done[0], errors.New("a work request never completed")
+		case time.Since(start) > 200*time.Microsecond:
+			pause := unix.Timespec{Nsec: 20_000} // Go's own sleep is a millisecond at least
+			_ = unix.Nanosleep(&pause, nil)
+		}
+	}
+}
+
+// run posts work and waits for the last of it.
+func (r *testbed) run(qp verbs.QueuePair, work ...verbs.SendWR) error {
+	work[len(work)-1].Flags |= verbs.Signaled
+	if err := qp.Post(nil, work); err != nil {
+		return err
+	}
+	_, err := r.wait(qp)
+	return err
+}
+
+func (r *testbed) message(op verbs.Op, key uint32) verbs.SendWR {
+	w := verbs.SendWR{Op: op, Key: key, Count: 1}
+	w.SGEs[0] = r.own.sge(r.own.mem[loopbackBytes:][:responseBytes])
+	return w
+}
+
+// answer has the far end do work and then send a message, as a target does. Data
+// is in place when that has arrived.
+func (r *testbed) answer(op verbs.Op, work ...verbs.SendWR) (verbs.Completion, error) {
+	err := r.near.Post([]verbs.Receive{{SGE: r.own.sge(r.own.mem[loopbackBytes+page/2:])}}, nil)
+	if err == nil {
+		err = r.run(r.far, append(work, r.message(op, r.window.Key))...)
+	}
+	if err != nil {
+		return verbs.Completion{}, err
+	}
+	return r.wait(r.near)
+}
+
+// transfer is the far end's read or write of a span, at the same offset of its
+// own buffer.
+func (r *testbed) transfer(op verbs.Op, s span) verbs.SendWR {
+	w := verbs.SendWR{Op: op, Addr: verbs.Address(r.subject.mem[s.offset:]), Key: r.subject.RemoteKey, Count: 1}
+	if r.windows {
+		w.Key = r.window.Key
+	}
+	w.SGEs[0] = r.own.sge(r.own.mem[s.offset:][:s.length])
+	return w
+}
+
+func (r *testbed) bindWork(s span, access verbs.Access) verbs.SendWR {
+	r.window.Rotate()
+	return verbs.SendWR{
+		Op: verbs.OpBind, Window: r.window.Handle, Key: r.window.Key, Region: r.subject.Handle,
+		Addr: verbs.Address(r.subject.mem[s.offset:]), Length: uint32(s.length), Access: access,
+	}
+}
+
+func (r *testbed) bind(s span, access verbs.Access) error {
+	if !r.windows {
+		return nil
+	}
+	return r.run(r.near, r.bindWork(s, access))
+}
+
+func (r *testbed) revoke() error {
+	if !r.windows {
+		return nil
+	}
+	return r.run(r.near, verbs.SendWR{Op: verbs.OpInvalidate, Key: r.window.Key})
+}
+
+// scramble fills both ends' memory with new bytes, and returns them.
+func (r *testbed) scramble() (near, far []byte) {
+	near, far = r.subject.mem, r.own.mem[:loopbackBytes]
+	_, _ = r.random.Read(near)
+	_, _ = r.random.Read(far)
+	return near, far
+}
+
+func (r *testbed) discard() error {
+	return unix.Fallocate(r.fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(max(loopbackBytes, os.Getpagesize())))
+}
+
+// exchange moves each span in both directions, and checks every byte of the
+// destination, so that data which lands in the wrong place shows too.
+func (r *testbed) exchange(spans ...span) error {
+	for _, s := range spans {
+		for _, op := range []verbs.Op{verbs.OpWrite, verbs.OpRead} {
+			to, from := r.scramble()
+			access, verb := verbs.RemoteWrite, "written"
+			if op == verbs.OpRead {
+				to, from, access, verb = from, to, verbs.RemoteRead, "read"
+			}
+			want := bytes.Clone(to)
+			copy(want[s.offset:][:s.length], from[s.offset:])
+			err := r.bind(s, access)
+			if err == nil {
+				_, err = r.answer(verbs.OpSend, r.transfer(op, s))
+			}
+			if err == nil {
+				err = r.revoke()
+			}
+			if err != nil {
+				return err
+			}
+			if !bytes.Equal(to, want) {
+				return wrongResult(fmt.Sprintf("%d bytes %s at offset %d of a page came out wrong", s.length, verb, s.offset%page))
+			}
+		}
+	}
+	return nil
+}
+
+// gather sends the spans in one message, as a write in the capsule does.
+func (r *testbed) gather(spans []span) error {
+	near, far := r.scramble()
+	send := verbs.SendWR{Op: verbs.OpSend, Count: uint8(len(spans))}
+	var want []byte
+	for i, s := range spans {
+		send.SGEs[i] = r.subject.sge(near[s.offset:][:s.length])
+		want = append(want, near[s.offset:][:s.length]...)
+	}
+	err := r.far.Post([]verbs.Receive{{SGE: r.own.sge(far)}}, nil)
+	if err == nil {
+		err = r.run(r.near, send)
+	}
+	if err == nil {
+		_, err = r.wait(r.far)
+	}
+	if err == nil && !bytes.HasPrefix(far, want) {
+		return wrongResult("a message gathered from parts of pages came out wrong")
+	}
+	return err
+}
+
+// refuses has the far end write where it has no right to. The connection is
+// lost afterwards.
+func (r *testbed) refuses(s span, otherwise wrongResult) error {
+	near, _ := r.scramble()
+	before := bytes.Clone(near)
+	switch _, err := r.answer(verbs.OpSend, r.transfer(verbs.OpWrite, s)); {
+	case err == nil || !bytes.Equal(near, before):
+		return otherwise
+	case errors.Is(err, verbs.StatusRetries) || r.ctx.Err() != nil:
+		return err // the write may never have arrived
+	}
+	return nil
+}
+
+// revokeRemotely binds the window, has the far end revoke it, and returns the
+// completion flag by which this device reports that.
+func (r *testbed) revokeRemotely(s span) (flag uint32, err error) {
+	var plain, revoking verbs.Completion
+	if err = r.bind(s, verbs.RemoteWrite); err == nil {
+		plain, err = r.answer(verbs.OpSend)
+	}
+	if err == nil {
+		revoking, err = r.answer(verbs.OpSendInvalidate)
+	}
+	if err != nil || revoking.Invalidated != r.window.Key {
+		return 0, err
+	}
+	return revoking.Flags &^ plain.Flags & (verbs.FlagInvalidated | verbs.FlagInvalidatedKernel), nil
+}
+
+// commandCost returns how many bytes this machine copies in the time that the
+// device takes for one command of a batch. It takes the best of a few rounds.
+func (r *testbed) commandCost() (int, error) {
+	const copied = 256 * units.KiB
+	from, to := bytes.Repeat([]byte{1}, copied), make([]byte, copied)
+	batch, copying := time.Duration(1<<62), time.Duration(1<<62)
+	for range 3 {
+		elapsed, err := r.timeBatch()
+		if err != nil {
+			return 0, err
+		}
+		start := time.Now()
+		copy(to, from)
+		batch, copying = min(batch, elapsed), min(copying, time.Since(start))
+	}
+	return int(min(copied*batch/loopbackBatch/max(copying, 1), copied)), nil
+}
+
+// timeBatch plays both sides of a batch of small reads.
+func (r *testbed) timeBatch() (time.Duration, error) {
+	var receives []verbs.Receive
+	var commands, responses []verbs.SendWR
+	s := span{0, 512}
+	for range loopbackBatch {
+		receives = append(receives, verbs.Receive{SGE: r.own.sge(r.own.mem[loopbackBytes+page/2:])})
+		commands = append(commands, r.message(verbs.OpSend, 0))
+		responses = append(responses, r.transfer(verbs.OpWrite, s), r.message(verbs.OpSend, 0))
+	}
+	if r.windows {
+		// The window stays bound; these are the writes of one key.
+		if err := r.bind(s, verbs.RemoteWrite); err != nil {
+			return 0, err
+		}
+		for i := 0; i < len(responses); i += 2 {
+			responses[i].Key = r.window.Key
+		}
+	}
+	start := time.Now()
+	err := r.deliver(r.near, r.far, receives, commands)
+	if err == nil {
+		err = r.deliver(r.far, r.near, receives, responses)
+	}
+	elapsed := time.Since(start)
+	if err == nil {
+		err = r.revoke()
+	}
+	return elapsed, err
+}
+
+func (r *testbed) deliver(from, to verbs.QueuePair, receives []verbs.Receive, work []verbs.SendWR) error {
+	err := to.Post(receives, nil)
+	if err == nil {
+		err = r.run(from, work...)
+	}
+	for i := 0; i < len(receives) && err == nil; i++ {
+		_, err = r.wait(to)
+	}
+	return err
+}
