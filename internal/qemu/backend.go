@@ -43,6 +43,8 @@ func (e *NoBackendError) Error() string {
 	cure := "start vhost-blk-rdma --socket-path " + ShellQuote(e.Socket)
 	if filepath.Dir(e.Socket) == ServiceDir {
 		cure = "run systemctl start " + ShellQuote("vhost-blk-rdma@"+strings.TrimSuffix(filepath.Base(e.Socket), ".sock"))
+	} else if inSidecarDir(e.Socket) {
+		cure = "libvirt's hook starts it with its domain, so if that runs, see systemctl status " + ShellQuote("vhost-blk-rdma-vm@"+filepath.Base(filepath.Dir(e.Socket)))
 	}
 	return fmt.Sprintf("no sidecar listens on %s; %s", e.Socket, cure)
 }

@@ -25,6 +25,9 @@ type Domain struct {
 	uri, name, uuid string
 }
 
+// ErrUnfinished says that libvirt is still at work on an attach that has run out of time.
+var ErrUnfinished = errors.New("it may yet attach the disk, so run detach once the VM responds")
+
 // FindDomain looks a domain up by name, id or UUID. An empty uri is virsh's default.
 func FindDomain(ctx context.Context, uri, name string) (*Domain, error) {
 	d := &Domain{uri: uri, name: name}
@@ -50,6 +53,14 @@ func FindDomain(ctx context.Context, uri, name string) (*Domain, error) {
 	}
 	d.name, d.uuid = domain.Name, domain.UUID
 	return d, nil
+}
+
+// Name returns the domain's name.
+func (d *Domain) Name() string { return d.name }
+
+// Has reports whether the domain runs with a disk on a socket.
+func (d *Domain) Has(ctx context.Context, socket string) (bool, error) {
+	return d.holds(ctx, Attached{Socket: socket})
 }
 
 func checkLocal(uri string) error {
@@ -146,7 +157,7 @@ func (d *Domain) plug(ctx context.Context, disk Disk) (string, error) {
 	waiting, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoLimit)
 	defer cancel()
 	if _, stuck := d.virsh(waiting, "", "dommemstat", "--domain="+d.uuid); stuck != nil {
-		return "", fmt.Errorf("%w; it may yet attach the disk, so run detach once the VM responds", err)
+		return "", fmt.Errorf("%w; %w", err, ErrUnfinished)
 	}
 	ours := *d
 	ours.Persistent = len(flags) > 1
@@ -189,7 +200,7 @@ func (d *Domain) holds(ctx context.Context, disk Attached) (bool, error) {
 		return false, err
 	}
 	_, held := Facts{Disks: disksIn(live)}.Disk(disk.Socket)
-	return held && live.ID != nil && *live.ID >= 0, nil
+	return held && running(live), nil
 }
 
 // forget takes the disk out of the saved definition, if that was asked for.

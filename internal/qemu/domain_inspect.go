@@ -18,7 +18,7 @@ func (d *Domain) Inspect(ctx context.Context) (Facts, error) {
 	if err != nil {
 		return f, err
 	}
-	f.Running = domain.ID != nil && *domain.ID >= 0
+	f.Running = running(domain)
 	f.Unshared, f.SeaBIOS, f.Disks = unsharedIn(domain), seaBIOSIn(domain), disksIn(domain)
 	// The version stays unknown if the program is gone or closed to this user.
 	f.Version, _ = ProgramVersion(ctx, domain.Devices.Emulator)
@@ -79,10 +79,8 @@ func (d *Domain) futureUser(ctx context.Context, domain *libvirtxml.Domain) *Use
 	if strings.Contains(d.uri, "/session") {
 		return processUser(os.Getpid())
 	}
-	for _, label := range domain.SecLabel {
-		if label.Model == "dac" && label.Label != "" {
-			return labelUser(label.Label)
-		}
+	if user := labelledUser(domain); user != nil {
+		return user
 	}
 	// libvirt may first probe every installed QEMU, which can outlast ctx. The
 	// other facts are still worth having then.
@@ -154,6 +152,7 @@ func disksIn(domain *libvirtxml.Domain) []Attached {
 			Socket:    source.Path,
 			Reconnect: answer(retry != nil && retry.Enabled == "yes" && retry.Timeout != nil && *retry.Timeout > 0),
 			Boot:      disk.Boot != nil || i == first,
+			Hooked:    inSidecarDir(source.Path),
 		})
 	}
 	return disks

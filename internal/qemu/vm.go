@@ -73,6 +73,8 @@ type Attached struct {
 	Boot      bool // the firmware will try to boot from it
 	// Dropped says that the XML asks to reconnect, and libvirt may not have told QEMU.
 	Dropped bool
+	// Hooked says that libvirt's hook runs its sidecar, so only while the domain runs.
+	Hooked bool
 }
 
 // Disk finds the disk on a socket.
@@ -177,7 +179,17 @@ func Detach(ctx context.Context, vm VM, socket string) error {
 	case found:
 		return fmt.Errorf("%s is not running; use --persistent to take the disk out of its definition", facts.Name)
 	}
-	return fmt.Errorf("%s has no disk on %s; %s", facts.Name, socket, listDisks(facts.Disks))
+	return &NoDiskError{facts, socket}
+}
+
+// NoDiskError says that a VM has no disk on a socket.
+type NoDiskError struct {
+	vm     Facts
+	socket string
+}
+
+func (e *NoDiskError) Error() string {
+	return fmt.Sprintf("%s has no disk on %s; %s", e.vm.Name, e.socket, listDisks(e.vm.Disks))
 }
 
 func listDisks(disks []Attached) string {

@@ -134,7 +134,7 @@ func shareMemory(old *libvirtxml.DomainMemoryBacking, hugePages bool) *libvirtxm
 }
 
 // emptyElement is how encoding/xml writes <a/>. It escapes the < and > in values.
-var emptyElement = regexp.MustCompile(`(<\w[^<>]*)></\w+>`)
+var emptyElement = regexp.MustCompile(`(<\w[^<>]*)></[\w:-]+>`)
 
 func marshal(value any, name, indent string) (string, error) {
 	var text strings.Builder
@@ -195,12 +195,17 @@ func AddToDomain(text string, disks []Disk, dev string, hugePages bool) (string,
 			return "", err
 		}
 	}
-	return putElement(text, "devices", func(old string) string {
-		body := "<devices>"
+	return appendTo(text, "devices", added)
+}
+
+// appendTo adds lines to the end of a child of the root element.
+func appendTo(text, name, lines string) (string, error) {
+	return putElement(text, name, func(old string) string {
+		body := "<" + name + ">"
 		if end := strings.LastIndex(old, "</"); end >= 0 {
 			body = strings.TrimRight(old[:end], " \t\r\n")
 		}
-		return body + "\n" + added + "  </devices>"
+		return body + "\n" + lines + "  </" + name + ">"
 	})
 }
 
@@ -249,6 +254,11 @@ func checkFirstBootIsFree(text string) error {
 // putElement replaces a child of the root element with what edit makes of it.
 // If there is none, edit gets "" and its result comes last.
 func putElement(text, name string, edit func(old string) string) (string, error) {
+	return putElementAt(text, []xml.Name{{Local: name}}, edit)
+}
+
+// putElementAt is putElement for an element further down, whose parents exist.
+func putElementAt(text string, path []xml.Name, edit func(old string) string) (string, error) {
 	decoder := xml.NewDecoder(strings.NewReader(text))
 	for inRoot := false; ; {
 		start := decoder.InputOffset()
@@ -262,10 +272,14 @@ func putElement(text, name string, edit func(old string) string) (string, error)
 				inRoot = true
 				continue
 			}
+			if len(path) > 1 && token.Name == path[0] {
+				path = path[1:]
+				continue
+			}
 			if err := decoder.Skip(); err != nil {
 				return "", err
 			}
-			if end := decoder.InputOffset(); token.Name == (xml.Name{Local: name}) {
+			if end := decoder.InputOffset(); token.Name == path[0] {
 				return text[:start] + edit(text[start:end]) + text[end:], nil
 			}
 		case xml.EndElement:
