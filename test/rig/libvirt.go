@@ -108,10 +108,7 @@ func GuestDomain(t testing.TB, name, machine, agentSocket string) (file string) 
 			{Source: &libvirtxml.DomainChardevSource{UNIX: &libvirtxml.DomainChardevSourceUNIX{Mode: "bind", Path: agentSocket}}},
 		}
 		if InLab() {
-			// This speeds a nested guest up. Given in the XML, it would taint the domain.
-			domain.Devices.Emulator = dir + "/qemu-system-x86_64"
-			script := "#!/bin/sh\n[ \"$1\" != -name ] || set -- \"$@\" " + strings.Join(nestedClock, " ") + "\nexec /usr/bin/qemu-system-x86_64 \"$@\"\n"
-			must(t, os.WriteFile(domain.Devices.Emulator, []byte(script), 0o755))
+			domain.Devices.Emulator = wrapEmulator(t, dir+"/qemu-system-x86_64")
 		}
 		t.Cleanup(func() {
 			if console, err := os.ReadFile(dir + "/console"); err == nil && t.Failed() {
@@ -124,4 +121,12 @@ func GuestDomain(t testing.TB, name, machine, agentSocket string) (file string) 
 	file = dir + "/domain.xml"
 	must(t, os.WriteFile(file, fmt.Appendln(nil, text), 0o644))
 	return file
+}
+
+// BootFolders lists the folders that another host needs to run a domain of GuestDomain's.
+func BootFolders(t testing.TB, domainFile string) []string {
+	t.Helper()
+	var domain libvirtxml.Domain
+	must(t, domain.Unmarshal(readAttribute(t, domainFile)))
+	return []string{filepath.Dir(domain.OS.Kernel), filepath.Dir(domain.OS.Initrd)}
 }
