@@ -46,11 +46,8 @@ type disk struct {
 	dirty    atomic.Bool // changed since Start
 	noFastIO atomic.Bool // the file system lacks RWF_NOWAIT
 
-	fdatasync   func(fd int) error
-	syncsAsked  atomic.Uint64
-	syncing     sync.Mutex
-	syncsServed uint64
-	syncError   error // the first, for good
+	fdatasync func(fd int) error
+	syncer    Syncer
 }
 
 func (d *disk) Info() block.Info {

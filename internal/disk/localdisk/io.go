@@ -2,7 +2,6 @@ package localdisk
 
 import (
 	"errors"
-	"fmt"
 	"unsafe"
 
 	"go.uber.org/zap"
@@ -25,6 +24,11 @@ var zeroBlock [1 << 20]byte
 type executor struct {
 	*disk
 	vectors []unix.Iovec
+}
+
+func (d *disk) OpenQueue(w block.Waiter) (block.Queue, error) {
+	newExecutor := func(*Thread) Executor { return (&executor{disk: d}).execute }
+	return newQueue(w, d.threads, newExecutor, (&executor{disk: d}).readCached), nil
 }
 
 // readCached serves a read if that takes no waiting.
@@ -119,20 +123,8 @@ func (e *executor) transfer(call uintptr, fd int, segments []block.Segment, offs
 	return nil
 }
 
-// sync makes all completed writes durable. After a failure Linux drops the dirty
-// pages and reports that once, to one caller; so calls take turns, and a failure
-// stands for good. One system call serves all who were waiting when it began.
 func (d *disk) sync() error {
-	ticket := d.syncsAsked.Add(1)
-	d.syncing.Lock()
-	defer d.syncing.Unlock()
-	if d.syncError == nil && ticket > d.syncsServed {
-		d.syncsServed = d.syncsAsked.Load()
-		if err := retry(func() error { return d.fdatasync(d.fd) }); err != nil {
-			d.syncError = fmt.Errorf("writes were lost, so every flush fails until the sidecar restarts: %w", err)
-		}
-	}
-	return d.syncError
+	return d.syncer.Sync(func() error { return retry(func() error { return d.fdatasync(d.fd) }) })
 }
 
 func (d *disk) discard(offset, length uint64) (err error) {

@@ -1,5 +1,6 @@
 // Package localdisk has the disks that need no fabric: a raw file or block
-// device, and a null disk for benchmarks.
+// device, and a null disk for benchmarks. Its queue of threads also serves
+// other storage whose calls block.
 package localdisk
 
 import (

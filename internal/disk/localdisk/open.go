@@ -47,19 +47,31 @@ func OpenFile(path string, o Options) (block.Device, error) {
 	return d, nil
 }
 
+// CheckBlockSize refuses a size that a guest cannot use. 0 stands for the default.
+func CheckBlockSize(size uint32) error {
+	if size != 0 && (size < sectorSize || size > maxBlockSize || bits.OnesCount32(size) != 1) {
+		return fmt.Errorf("block size %d is not a power of two from 512 to %d: use 512 or 4096", size, maxBlockSize)
+	}
+	return nil
+}
+
+// SampledLogger limits a logger, which may be nil. A guest can make requests fail as fast as it likes.
+func SampledLogger(log *zap.Logger) *zap.Logger {
+	sample := func(c zapcore.Core) zapcore.Core { return zapcore.NewSamplerWithOptions(c, 10*time.Second, 3, 0) }
+	return cmp.Or(log, zap.NewNop()).WithOptions(zap.WrapCore(sample))
+}
+
 func openFile(path string, o Options) (*disk, error) {
-	if o.BlockSize != 0 && (o.BlockSize < sectorSize || o.BlockSize > maxBlockSize || bits.OnesCount32(o.BlockSize) != 1) {
-		return nil, fmt.Errorf("block size %d is not a power of two from 512 to %d: use 512 or 4096", o.BlockSize, maxBlockSize)
+	if err := CheckBlockSize(o.BlockSize); err != nil {
+		return nil, err
 	}
 	file, err := openRaw(path, o.ReadOnly)
 	if err != nil {
 		return nil, err
 	}
-	// A guest can make requests fail as fast as it likes.
-	sample := zap.WrapCore(func(c zapcore.Core) zapcore.Core { return zapcore.NewSamplerWithOptions(c, 10*time.Second, 3, 0) })
 	d := &disk{
 		file: file, fd: int(file.Fd()), claim: -1, lockWait: lockWait, shared: o.Shared, fdatasync: unix.Fdatasync, seek: unix.Seek,
-		log:     cmp.Or(o.Logger, zap.NewNop()).WithOptions(sample).With(zap.String("file", path)),
+		log:     SampledLogger(o.Logger).With(zap.String("file", path)),
 		threads: cmp.Or(o.Threads, MaxThreads),
 		resized: make(chan struct{}, 1), closed: make(chan struct{}),
 	}

@@ -9,15 +9,21 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
 )
 
-// MaxThreads is the most system calls that one queue has under way.
+// MaxThreads is the most blocking calls that one queue has under way.
 const MaxThreads = 32
+
+// Executor serves the requests of one thread, and blocks meanwhile.
+type Executor func(r *block.Request) error
 
 // queue hands requests to threads, which it starts as it needs them. Threads
 // work where io_uring is forbidden, and unlike its requests they end with the
 // process.
 type queue struct {
-	waiter block.Waiter
-	own    executor
+	waiter      block.Waiter
+	maxThreads  int
+	newExecutor func(*Thread) Executor
+	readCached  func(*block.Request) bool // serves a read if that takes no waiting
+
 	cached fifo.Queue[*block.Request] // reads that the worker has served itself
 	slow   []*block.Request           // scratch
 
@@ -27,20 +33,34 @@ type queue struct {
 	mu                sync.Mutex
 	work              sync.Cond
 	waiting, finished fifo.Queue[*block.Request]
-	threads, busy     int
+	threads           []*Thread
+	busy              int
 	asleep, closed    bool
 }
 
-func (d *disk) OpenQueue(w block.Waiter) (block.Queue, error) {
-	q := &queue{waiter: w, own: executor{disk: d}}
+// Thread is one of a queue's threads. The queue's lock guards its fields.
+type Thread struct {
+	queue       *queue
+	request     *block.Request // nil if it has none, or has lost it to Cancel
+	canceled    bool
+	abandonable bool
+}
+
+// NewQueue returns a queue with up to [MaxThreads] threads, each with an executor of its own.
+func NewQueue(w block.Waiter, newExecutor func(*Thread) Executor) block.Queue {
+	return newQueue(w, MaxThreads, newExecutor, func(*block.Request) bool { return false })
+}
+
+func newQueue(w block.Waiter, maxThreads int, newExecutor func(*Thread) Executor, readCached func(*block.Request) bool) *queue {
+	q := &queue{waiter: w, maxThreads: maxThreads, newExecutor: newExecutor, readCached: readCached}
 	q.work.L = &q.mu
-	return q, nil
+	return q
 }
 
 func (q *queue) Submit(reqs []*block.Request) {
 	q.slow = q.slow[:0]
 	for _, r := range reqs {
-		if q.own.readCached(r) {
+		if q.readCached(r) {
 			r.Err = nil
 			q.cached.Push(r)
 		} else {
@@ -53,16 +73,19 @@ func (q *queue) Submit(reqs []*block.Request) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.waiting.PushAll(q.slow)
-	for ; q.threads < min(q.busy+q.waiting.Len(), q.own.threads); q.threads++ {
-		q.running.Go(q.serve)
+	for len(q.threads) < min(q.busy+q.waiting.Len(), q.maxThreads) {
+		t := &Thread{queue: q}
+		q.threads = append(q.threads, t)
+		q.running.Go(t.serve)
 	}
-	for range min(len(q.slow), q.threads) {
+	for range min(len(q.slow), len(q.threads)) {
 		q.work.Signal()
 	}
 }
 
-func (q *queue) serve() {
-	e := executor{disk: q.own.disk}
+func (t *Thread) serve() {
+	q := t.queue
+	execute := q.newExecutor(t)
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for !q.closed {
@@ -71,12 +94,45 @@ func (q *queue) serve() {
 			continue
 		}
 		r := q.waiting.Pop()
+		t.request, t.canceled = r, false
 		q.busy++
 		q.mu.Unlock()
-		err := e.execute(r)
+		err := execute(r)
 		q.mu.Lock()
 		q.busy--
-		q.finish(r, err)
+		t.finish(err)
+	}
+}
+
+// Abandonable runs f, for which a canceled request need not wait. So f must touch
+// neither the request nor its memory, and must not change the disk. If the result
+// is false the request has ended, and the executor must not touch it again.
+func (t *Thread) Abandonable(f func()) (open bool) {
+	t.setAbandonable(true)
+	f()
+	return t.setAbandonable(false)
+}
+
+func (t *Thread) setAbandonable(abandonable bool) (open bool) {
+	t.queue.mu.Lock()
+	defer t.queue.mu.Unlock()
+	t.abandonable = abandonable
+	t.abandonIfCanceled()
+	return t.request != nil
+}
+
+// abandonIfCanceled is called with the lock held.
+func (t *Thread) abandonIfCanceled() {
+	if t.canceled && t.abandonable {
+		t.finish(block.ErrCanceled)
+	}
+}
+
+// finish is called with the lock held.
+func (t *Thread) finish(err error) {
+	if t.request != nil {
+		t.queue.finish(t.request, err)
+		t.request = nil
 	}
 }
 
@@ -112,8 +168,8 @@ func (q *queue) Arm() time.Duration {
 	return block.Forever
 }
 
-// Cancel ends the requests that no thread has taken. A system call that is under
-// way cannot be cut short.
+// Cancel ends the requests that no thread has taken, and those that a thread can
+// abandon. Any other call that is under way cannot be cut short.
 func (q *queue) Cancel(match func(*block.Request) bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -124,13 +180,22 @@ func (q *queue) Cancel(match func(*block.Request) bool) {
 			q.waiting.Push(r)
 		}
 	}
+	for _, t := range q.threads {
+		if t.request != nil && match(t.request) {
+			t.canceled = true
+			t.abandonIfCanceled()
+		}
+	}
 }
 
 func (q *queue) Close() error {
 	q.mu.Lock()
 	q.closed = true
 	q.work.Broadcast()
+	idle := q.busy == 0 // otherwise a thread is in an abandoned call, which may never return
 	q.mu.Unlock()
-	q.running.Wait()
+	if idle {
+		q.running.Wait()
+	}
 	return nil
 }
