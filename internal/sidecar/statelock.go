@@ -4,60 +4,22 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/statelock"
 )
 
-const lockSuffix = ".lock"
+const lockSuffix = statelock.Suffix
 
-// stateLock keeps other processes off a state file. The socket cannot: a process
-// that is told to stop gives that up at once, and may raise fences long after.
-// The lock is on a file of its own, since the state file is replaced whole.
-type stateLock struct{ file *os.File }
+type stateLock = statelock.Lock
 
-// lockState waits so long for the last process to let go.
+// lockState is [statelock.Acquire], with the command's flag in its errors.
 func lockState(ctx context.Context, state string, patience time.Duration, log *zap.Logger) (*stateLock, error) {
-	deadline := time.Now().Add(patience)
-	for logged := false; ; logged = true {
-		lock, err := tryLock(state + lockSuffix)
-		switch {
-		case err == nil:
-			return lock, nil
-		case !errors.Is(err, unix.EWOULDBLOCK):
-			return nil, fmt.Errorf("write the state file: %w; make its folder writable, or choose another with --state-file", err)
-		case time.Now().After(deadline):
-			return nil, fmt.Errorf("another process is using the state file %s; stop that one, or choose another with --state-file", state)
-		case !logged:
-			log.Info("waiting for another process to let go of the state file", zap.String("file", state))
-		}
-		select {
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case <-time.After(10 * time.Millisecond):
-		}
+	lock, err := statelock.Acquire(ctx, state, patience, log)
+	if err != nil && !errors.Is(err, ctx.Err()) {
+		err = fmt.Errorf("%w with --state-file", err)
 	}
-}
-
-func tryLock(path string) (*stateLock, error) {
-	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	if err = unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
-		// Its last holder may have removed the file since we opened it.
-		held, _ := file.Stat()
-		if named, _ := os.Lstat(path); os.SameFile(held, named) {
-			return &stateLock{file}, nil
-		}
-		err = unix.EWOULDBLOCK
-	}
-	_ = file.Close()
-	return nil, err
-}
-
-func (l *stateLock) Close() error {
-	return errors.Join(os.Remove(l.file.Name()), l.file.Close())
+	return lock, err
 }
