@@ -32,13 +32,17 @@ func (q *queue) postFast(reqs []*block.Request) []*block.Request {
 	}
 	best, size := q.usable[:q.snapshot.best], q.snapshot.size
 	deadline := after(q.now, q.host.IOTimeout)
+	lastOp := block.OpWrite
+	if q.host.ReadOnly {
+		lastOp = block.OpRead
+	}
 	q.slow = q.slow[:0]
 	for _, req := range reqs {
 		qp := best[0]
 		if len(best) > 1 {
 			qp = q.balance(best)
 		}
-		if req.Op > block.OpWrite || len(req.Segments) != 1 || req.Flags&block.Replay != 0 || req.Offset+req.Length > size ||
+		if req.Op > lastOp || len(req.Segments) != 1 || req.Flags&block.Replay != 0 || req.Offset+req.Length > size ||
 			qp == nil || req.Length > qp.fast.mostBytes || qp.credit() == 0 {
 			q.slow = append(q.slow, req)
 			continue

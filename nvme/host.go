@@ -106,7 +106,10 @@ func open(ctx context.Context, sys system, dialers []Dialer, opts Options) (*Hos
 	h := &Host{
 		settings: s, sys: sys, boot: sys.Boot(), run: rand.Uint64N(anyRun-1) + 1, started: sys.Now(),
 		resized: make(chan struct{}, 1), tallies: make([]tally, s.Queues), noPathSince: never,
-		openOwners: map[owner]bool{}, drainAt: never, unreachableSince: never, discovery: s.Discovery,
+		openOwners: map[owner]bool{}, drainAt: never, unreachableSince: never,
+	}
+	if s.Discovery != nil {
+		h.discovery = *s.Discovery
 	}
 	h.initiator = initiator{s.hostID, newRegistrantID(processID(h.run))}
 	if s.fixedHostID {

@@ -209,3 +209,14 @@ func TestAnUnknownOperationChangesNothing(t *testing.T) {
 		t.Errorf("it ended with %v, after %d commands", req.Err, b.commands["port0"])
 	}
 }
+
+func TestAReadOnlyHostSendsNoWrite(t *testing.T) {
+	b := newBed(t, "rdma")
+	b.options.ReadOnly = true
+	b.open()
+	for _, req := range []*block.Request{write(0), request(block.OpDiscard, 0, 4096), request(block.OpWriteZeroes, 0, 4096)} {
+		if b.submit(req); !b.work(time.Second, req) || !errors.Is(req.Err, errReadOnly) || b.commands["port0"] != 0 {
+			t.Errorf("a %v ended with %v, after %d commands", req.Op, req.Err, b.commands["port0"])
+		}
+	}
+}

@@ -71,8 +71,8 @@ func readName(root fs.FS, path string) (string, error) {
 
 // currentKeys returns what a new connection authenticates with.
 func (s *settings) currentKeys() dhchap.Config {
-	if s.ReadSecrets != nil {
-		host, controller, err := s.ReadSecrets()
+	if s.Secrets != nil {
+		host, controller, err := s.Secrets.Read()
 		if err == nil {
 			err = s.setKeys(host, controller)
 		}

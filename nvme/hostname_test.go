@@ -68,7 +68,7 @@ func TestTheLastGoodKeysOutlastABadFile(t *testing.T) {
 	const key = "DHHC-1:00:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAACtVQoZ:"
 	var text string
 	var failure error
-	s, err := Options{Subsystem: testNQN, HostSecret: key, ReadSecrets: func() (string, string, error) { return key, text, failure }}.resolve()
+	s, err := Options{Subsystem: testNQN, HostSecret: key, Secrets: secretsFunc(func() (string, string, error) { return key, text, failure })}.resolve()
 	if err != nil || s.currentKeys().Controller != nil {
 		t.Fatal(err)
 	}
@@ -82,3 +82,7 @@ func TestTheLastGoodKeysOutlastABadFile(t *testing.T) {
 		t.Error("a missing key replaced a good one")
 	}
 }
+
+type secretsFunc func() (host, controller string, err error)
+
+func (f secretsFunc) Read() (host, controller string, err error) { return f() }

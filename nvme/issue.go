@@ -37,6 +37,9 @@ func (q *queue) begin() bool {
 		case req.Op > block.OpWriteZeroes:
 			q.finish(q.take(), errors.ErrUnsupported)
 			continue
+		case req.Op.Modifies() && q.host.ReadOnly:
+			q.finish(q.take(), errReadOnly)
+			continue
 		case req.Op == block.OpFlush && q.snapshot.readOnly:
 			// There is nothing of ours to flush, and another's reservation would refuse it.
 			q.finish(q.take(), nil)

@@ -57,6 +57,11 @@ const (
 	FUAFlush
 )
 
+// SecretSource has the current DH-HMAC-CHAP keys.
+type SecretSource interface {
+	Read() (host, controller string, err error)
+}
+
 // Options says which namespace to open, and how. A zero field takes its default.
 type Options struct {
 	Subsystem   string // its NQN
@@ -69,7 +74,7 @@ type Options struct {
 	LockDir string
 	// Name tells other processes on this host which disk has the lock, such as by its socket.
 	Name string
-	// ReadOnly promises that nothing is written, so the volume is not taken.
+	// ReadOnly refuses writes, so the volume is not taken.
 	ReadOnly bool
 
 	// HostNQN and HostID default to nvme-cli's, from /etc/nvme, and else to
@@ -78,9 +83,9 @@ type Options struct {
 	// The DH-HMAC-CHAP keys, in nvme-cli's format. ControllerSecret makes the
 	// target prove itself too.
 	HostSecret, ControllerSecret string
-	// ReadSecrets, if set, is asked for both again at every connect, so that they can be
+	// Secrets, if set, is asked for both again at every connect, so that they can be
 	// rotated. While it fails, the last good ones stay in use.
-	ReadSecrets func() (host, controller string, err error)
+	Secrets SecretSource
 
 	Queues    int // I/O queues on each path, one for each worker; 1 by default
 	QueueSize int // entries in each
@@ -108,7 +113,7 @@ type Options struct {
 	// are submitted again as replays.
 	StateFile string
 	// Discovery is kept in that file, until [Host.StoreDiscovery] replaces it.
-	Discovery DiscoveryRecord
+	Discovery *DiscoveryRecord
 	// Memory is told of guest memory: the RDMA client, where there is one.
 	Memory block.MemoryUser
 	Logger *zap.Logger

@@ -8,8 +8,9 @@ import (
 )
 
 var (
-	errLost    = errors.New("the controller was lost")
-	errPastEnd = errors.New("past the end of the namespace, which has shrunk")
+	errLost     = errors.New("the controller was lost")
+	errReadOnly = errors.New("the namespace was opened read-only")
+	errPastEnd  = errors.New("past the end of the namespace, which has shrunk")
 )
 
 // task is an open request. A failure leads to a new attempt.

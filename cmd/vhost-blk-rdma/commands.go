@@ -49,6 +49,7 @@ func rootCommand() *cobra.Command {
 		volumeCommand(),
 		benchCommand(),
 	)
+	root.AddCommand(diskCommand())
 	root.SilenceErrors, root.SilenceUsage, root.DisableAutoGenTag = true, true, true
 	root.SetFlagErrorFunc(flagError)
 	addHelp(root)
@@ -96,12 +97,12 @@ func (c command) complete(_ *cobra.Command, args []string, _ string) (words []st
 	switch {
 	case len(args) == 0 && c.words != nil:
 		return c.words, cobra.ShellCompDirectiveNoFileComp
-	case !strings.Contains(c.synopsis, "DISK"):
+	case !strings.Contains(c.synopsis, "DISK") && !strings.Contains(c.synopsis, "SIDECAR"):
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
 	sockets, _ := control.ThisHost().Sockets()
 	for _, socket := range sockets {
-		words = append(words, control.Name(socket))
+		words = append(words, strings.TrimSuffix(control.Name(socket), control.APISuffix))
 	}
 	return words, cobra.ShellCompDirectiveDefault
 }
@@ -157,7 +158,7 @@ func unknownCommand(parent *cobra.Command, name string) error {
 	case strings.EqualFold(name, "version"):
 		return usage.Errorf("unknown command %q; did you mean --version?", name)
 	case len(meant) > 0:
-		return usage.Errorf("unknown command %q; did you mean %s?", name, strings.Join(meant, " or "))
+		return usage.Errorf("unknown command %q; did you mean %s?", name, meant[0])
 	}
 	return usage.Errorf("unknown command %q; see %s --help", name, parent.CommandPath())
 }

@@ -17,6 +17,7 @@ type socketFlags struct {
 	fd    int
 	group string
 	mode  fileMode
+	peer  string
 }
 
 func (f *socketFlags) register(fs *pflag.FlagSet) {
@@ -24,6 +25,7 @@ func (f *socketFlags) register(fs *pflag.FlagSet) {
 	fs.IntVar(&f.fd, "fd", -1, "use the inherited socket `FD` instead, listening or connected")
 	fs.StringVar(&f.group, "socket-group", "", "let `GROUP` connect too")
 	fs.Var(&f.mode, "socket-mode", "the socket's `MODE` in octal (default 600, or 660 with a group)")
+	fs.StringVar(&f.peer, "peer-pidfile", "", "let only the process whose ID is in `FILE` connect")
 }
 
 // fileMode is a flag for permission bits.
@@ -43,5 +45,5 @@ func (m fileMode) String() string { return strconv.FormatUint(uint64(m), 8) }
 func (fileMode) Type() string { return "mode" }
 
 func (f *socketFlags) spec() sidecar.SocketSpec {
-	return sidecar.SocketSpec{Path: f.path, FD: f.fd, Group: strings.TrimSpace(f.group), Mode: os.FileMode(f.mode)}
+	return sidecar.SocketSpec{Path: f.path, FD: f.fd, Group: strings.TrimSpace(f.group), Mode: os.FileMode(f.mode), PeerPIDFile: f.peer}
 }

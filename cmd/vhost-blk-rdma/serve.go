@@ -12,10 +12,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/manual"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/settings"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sidecar"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
@@ -40,6 +37,7 @@ type serveFlags struct {
 	workers workerFlags
 	control controlFlags
 
+	name, socketDir       string
 	capabilities, version bool
 }
 
@@ -47,14 +45,16 @@ func serveCommand() command {
 	return command{
 		name:     "serve",
 		synopsis: "--socket-path PATH (--target URL... | --blk-file FILE)",
-		summary:  "Serve one disk to one VM over vhost-user-blk",
-		details: "A URL is nvme+rdma://HOST[:PORT]/SUBNQN/uuid.UUID, the same with nvme+tcp, or null:SIZE. " +
+		summary:  "Serve a VM's disks over vhost-user-blk",
+		details: "The flags describe one disk. For several, give --config a file with a [disk NAME] section for each. " +
+			"A URL is nvme+rdma://HOST[:PORT]/SUBNQN/uuid.UUID, the same with nvme+tcp, or null:SIZE. " +
 			"It may also end in /eui.HEX, in /NSID, or after SUBNQN if there is one namespace. " +
 			"A TIME is in seconds unless it has a unit, as in 500ms.",
 		suggestFor: []string{"run", "start", "connect"},
 		examples: []string{
 			program + " --socket-path vm1.sock --target nvme+rdma://192.0.2.1/" + exampleVolume,
 			program + " --socket-path vm1.sock --blk-file disk.raw",
+			program + " --config vm1.conf",
 		},
 		setup: func(fs *pflag.FlagSet) action {
 			f := new(serveFlags)
@@ -81,6 +81,8 @@ func (f *serveFlags) register(fs *pflag.FlagSet) {
 	manual.Group(fs, "Speed", f.workers.register)
 	f.control.register(fs)
 	manual.Group(fs, "Other", registerSettings, func(fs *pflag.FlagSet) {
+		fs.StringVar(&f.name, "name", "", "the sidecar's `NAME` (default that of its settings file, or of its only disk)")
+		fs.StringVar(&f.socketDir, "socket-dir", "", "`DIR` for the sidecar's own socket, and for disks with no socket-path (default the first disk's)")
 		fs.BoolVar(&f.capabilities, "print-capabilities", false, "describe this vhost-user backend in JSON, and exit")
 		fs.BoolVar(&f.version, "version", false, "print the version, and exit")
 	})
@@ -112,66 +114,4 @@ func serve(ctx context.Context, config configuration) error {
 	// A log reader that goes away must not take the disk with it.
 	signal.Ignore(syscall.SIGPIPE)
 	return sidecar.Run(ctx, config, hangups)
-}
-
-// configuration is serve's command line, with the environment and the settings file behind it.
-type configuration struct{ args []string }
-
-// Load implements [sidecar.Configuration].
-func (c configuration) Load() (o sidecar.Options, err error) {
-	f, fs := new(serveFlags), newFlagSet("serve")
-	f.register(fs)
-	if err := errors.Join(fs.Parse(c.args), settings.Load(fs, os.Environ())); err != nil {
-		return o, usage.Wrap(err)
-	}
-	if o, err = f.sidecarOptions(); err != nil {
-		return o, err
-	}
-	o.Disk, err = f.diskSpec(fs)
-	return o, err
-}
-
-func (f *serveFlags) sidecarOptions() (o sidecar.Options, err error) {
-	o = sidecar.Options{
-		Version: versionText(), CPUs: f.workers.cpus, Poll: time.Duration(f.workers.poll),
-		LogLevel: f.control.log.level.Level(), LogStyle: f.control.log.style(), Metrics: string(f.control.metrics),
-	}
-	if o.Workers, err = f.workers.workers(); err == nil {
-		o.RDMA, err = f.fabric.rdma.options(nil)
-	}
-	return o, err
-}
-
-// diskSpec follows sidecarOptions, which tidies the RDMA flags.
-func (f *serveFlags) diskSpec(fs *pflag.FlagSet) (spec sidecar.DiskSpec, err error) {
-	spec = sidecar.DiskSpec{
-		Socket: f.socket.spec(), File: f.file, ReadOnly: f.readOnly, Serial: f.serial, BlockSize: uint32(f.blockSize),
-		StopTimeout: f.stopTimeout, NoMemorySlots: f.noSlots, Limits: f.control.limits.limits, Fabric: f.fabric.spec(),
-		Values: map[string]string{},
-	}
-	fs.VisitAll(func(f *pflag.Flag) { spec.Values[f.Name] = f.Value.String() })
-	spec.Targets, err = f.checkDisk()
-	return spec, err
-}
-
-// checkDisk checks the flags that name the disk, and returns its URLs.
-func (f *serveFlags) checkDisk() (urls []nvmeof.URL, err error) {
-	for _, text := range f.targets {
-		u, err := nvmeof.Parse(text)
-		if err != nil {
-			return nil, usage.Wrap(err)
-		}
-		urls = append(urls, u)
-	}
-	switch size := f.blockSize; {
-	case size != 0 && (size < 512 || size > 64*units.KiB || size&(size-1) != 0):
-		return nil, usage.Errorf("--logical-block-size takes a power of two from 512 to 64K, usually 512 or 4096, not %d", size)
-	case len(urls) == 0 && f.file == "":
-		return nil, usage.Errorf("name a disk with --target URL or --blk-file FILE; see %s --help", program)
-	case len(urls) > 0 && f.file != "":
-		return nil, usage.Errorf("give --target or --blk-file, not both")
-	case f.fabric.volume.singleWriter == "require" && (f.file != "" || urls[0].Transport == nvmeof.Null):
-		return nil, usage.Errorf("--single-writer require needs a target's reservations, which a file or a null disk lacks; drop it, and a file is still locked")
-	}
-	return urls, nil
 }

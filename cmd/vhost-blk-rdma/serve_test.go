@@ -22,7 +22,7 @@ func TestWrongUsageIsRefusedBeforeAnythingConnects(t *testing.T) {
 		"--blk-file, not both":   {"--target", a, "--blk-file", "x"},
 		"--fd, not both":         {"--target", "null:1G", "--fd", "0"},
 		"only one --target":      {"--target", "null:1G", "--target", "null:1G"},
-		"its own process":        {"--target", a, "--target", a + "b"},
+		"its own section":        {"--target", a, "--target", a + "b"},
 		"power of two":           {"--target", a, "--logical-block-size", "1000"},
 		"use 2 to 1024":          {"--target", a, "--queue-size", "4096"},
 		"1 to 64":                {"--target", a, "--workers", "65"},

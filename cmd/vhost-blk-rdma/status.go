@@ -21,7 +21,7 @@ func statusCommand() command {
 		name:     "status",
 		synopsis: "[DISK...] [--json]",
 		summary:  "Show one disk or all; the exit code is a health check",
-		details: "DISK is a name, as status lists it, or the path of a socket. The exit code is 0 if all is well, " +
+		details: "DISK is a name, as status lists it, or the path of a socket. The name of a sidecar stands for all its disks. The exit code is 0 if all is well, " +
 			"3 if a disk serves with a path down, and 1 if one cannot serve or its sidecar does not answer.",
 		examples:   []string{program + " status", program + " status vm1 --json"},
 		suggestFor: []string{"list", "ls", "show", "info", "stats", "health"},
@@ -74,8 +74,9 @@ func showStatus(ctx context.Context, w io.Writer, host control.Host, names []str
 		health = max(health, disks[i].Health())
 	}
 
-	switch one := len(names) == 1; {
-	case asJSON && one:
+	one := len(names) == 1 && (!control.IsSidecar(sockets[0]) || len(disks) == 1 && !disks[0].Answered())
+	switch {
+	case asJSON && one && !control.IsSidecar(sockets[0]):
 		err = printJSON(w, disks[0])
 	case asJSON:
 		err = printJSON(w, disks)
@@ -90,7 +91,7 @@ func showStatus(ctx context.Context, w io.Writer, host control.Host, names []str
 	switch {
 	case err != nil || unseen != nil:
 		return errors.Join(err, unseen)
-	case len(names) == 1 && !disks[0].Answered():
+	case one && !disks[0].Answered():
 		return errors.New(control.Printable(disks[0].Problems[0]))
 	case health == control.Down:
 		return exitCode(1)

@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"errors"
+	"net/http"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -12,10 +13,15 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 )
 
-// inState is a sidecar whose storage stays in one state.
-type inState string
+// inState is a disk whose storage stays in one state.
+type inState struct{ socket, state string }
 
-func (s inState) Status() control.Status   { return control.Status{State: string(s)} }
+func (s inState) Status() control.Status {
+	status := control.Status{Socket: s.socket, State: s.state}
+	status.Complete()
+	return status
+}
+
 func (inState) Apply(control.Change) error { return errors.ErrUnsupported }
 
 func TestStatusIsAHealthCheck(t *testing.T) {
@@ -33,8 +39,9 @@ func TestStatusIsAHealthCheck(t *testing.T) {
 			t.Errorf("status %s --json: exit code %d:\n%s", names, code, &data)
 		}
 	}
-	serve := func(name string, state inState) {
-		server, err := control.Start(filepath.Join(host.Folders[0], name+".sock"), state, zap.NewNop())
+	serve := func(name, state string) {
+		socket := filepath.Join(host.Folders[0], name+".sock")
+		server, err := control.Start(socket, inState{socket, state}, http.NotFoundHandler(), zap.NewNop())
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -33,20 +34,21 @@ type Client struct {
 	http   http.Client
 }
 
-// NewClient takes the path of the vhost-user socket, which it never connects to.
+// NewClient takes the path of a disk's vhost-user socket, which it never connects to, or
+// that of a sidecar's own control socket.
 func NewClient(socket string) *Client {
 	return &Client{socket: socket, http: http.Client{Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			if real, err := filepath.EvalSymlinks(socket); err == nil && !isSocket(socket+Suffix) {
-				return dial(ctx, real+Suffix)
+			if real, err := filepath.EvalSymlinks(socket); err == nil && !isSocket(controlPath(socket)) {
+				return dial(ctx, controlPath(real))
 			}
-			return dial(ctx, socket+Suffix)
+			return dial(ctx, controlPath(socket))
 		},
 	}}}
 }
 
-// Status reads the sidecar's status.
+// Status reads the disk's status.
 func (c *Client) Status(ctx context.Context) (Status, error) {
 	return c.call(ctx, http.MethodGet, "/status", nil)
 }
@@ -60,19 +62,34 @@ func (c *Client) Apply(ctx context.Context, change Change) (Status, error) {
 	return c.call(ctx, http.MethodPost, "/settings", body)
 }
 
-func (c *Client) call(ctx context.Context, method, path string, body []byte) (Status, error) {
-	if _, ok := ctx.Deadline(); !ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, Timeout)
-		defer cancel()
+// withPatience gives ctx a deadline if it has none.
+func withPatience(ctx context.Context) (context.Context, context.CancelFunc) {
+	if _, ok := ctx.Deadline(); ok {
+		return context.WithCancel(ctx)
 	}
+	return context.WithTimeout(ctx, Timeout)
+}
+
+func (c *Client) send(ctx context.Context, method, path string, body []byte) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, method, "http://sidecar"+path, bytes.NewReader(body))
 	if err != nil {
-		return Status{}, err
+		return nil, err
 	}
+	request.Header.Set("Content-Type", "application/json")
 	response, err := c.http.Do(request)
 	if err != nil {
-		return Status{}, c.explain(err)
+		return nil, c.explain(err)
+	}
+	return response, nil
+}
+
+// call is for the routes of one disk, which sidecars of every version have.
+func (c *Client) call(ctx context.Context, method, path string, body []byte) (Status, error) {
+	ctx, cancel := withPatience(ctx)
+	defer cancel()
+	response, err := c.send(ctx, method, path, body)
+	if err != nil {
+		return Status{}, err
 	}
 	defer response.Body.Close()
 	answer, err := io.ReadAll(io.LimitReader(response.Body, maxAnswer))
@@ -84,7 +101,7 @@ func (c *Client) call(ctx context.Context, method, path string, body []byte) (St
 	}
 	var status Status
 	if json.Unmarshal(answer, &status) != nil || status.State == "" {
-		return Status{}, fmt.Errorf("%s belongs to some other program; check the path", c.socket+Suffix)
+		return Status{}, fmt.Errorf("%s belongs to some other program; check the path", controlPath(c.socket))
 	}
 	return status, nil
 }
@@ -96,33 +113,53 @@ func (c *Client) explain(err error) error {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR):
 		return fmt.Errorf("%w on %s; start it, or check the path", ErrNotRunning, c.socket)
 	case errors.Is(err, unix.ECONNREFUSED):
-		return fmt.Errorf("%w on %s: it crashed or was killed; start it again, or remove %s", ErrNotRunning, c.socket, c.socket+Suffix)
+		return fmt.Errorf("%w on %s: it crashed or was killed; start it again, or remove %s", ErrNotRunning, c.socket, controlPath(c.socket))
 	case errors.Is(err, fs.ErrPermission):
-		return fmt.Errorf("%s: %w; run this as root or as the sidecar's user", c.socket+Suffix, unix.EACCES)
+		return fmt.Errorf("%s: %w; run this as root or as the sidecar's user", controlPath(c.socket), unix.EACCES)
 	case errors.Is(err, context.DeadlineExceeded):
 		return fmt.Errorf("the sidecar on %s does not answer in time; see whether its process is stopped or starved", c.socket)
 	}
 	return fmt.Errorf("ask the sidecar on %s: %w", c.socket, cause(err))
 }
 
-// Survey asks many sidecars at once. One that gives no answer has the state
-// [StateStopped] or [StateUnknown], and the reason as its problem.
+// Survey asks about many disks at once, and lists each once. A sidecar's own socket stands
+// for all its disks. Whatever gives no answer has the state [StateStopped] or
+// [StateUnknown], and the reason as its problem.
 func Survey(ctx context.Context, sockets []string) []Status {
-	all := make([]Status, len(sockets))
+	answers := make([][]Status, len(sockets))
 	var asking sync.WaitGroup
 	for i, socket := range sockets {
 		asking.Go(func() {
-			status, err := NewClient(socket).Status(ctx)
-			if err != nil {
-				status = Status{Socket: socket, State: StateUnknown, Problems: []string{err.Error()}}
+			var err error
+			if answers[i], err = NewClient(socket).statuses(ctx); err != nil {
+				status := Status{Socket: socket, State: StateUnknown, Problems: []string{err.Error()}}
 				if errors.Is(err, ErrNotRunning) {
 					status.State = StateStopped
 				}
-				status.complete()
+				status.Complete()
+				answers[i] = []Status{status}
 			}
-			all[i] = status
 		})
 	}
 	asking.Wait()
+	all := []Status{}
+	for _, s := range slices.Concat(answers...) {
+		same := func(other Status) bool { return other.PID == s.PID && other.Socket == s.Socket && other.Name == s.Name }
+		if s.Sidecar == "" || !slices.ContainsFunc(all, same) {
+			all = append(all, s)
+		}
+	}
 	return all
+}
+
+func (c *Client) statuses(ctx context.Context) (all []Status, err error) {
+	if !IsSidecar(c.socket) {
+		status, err := c.Status(ctx)
+		return []Status{status}, err
+	}
+	disks, err := c.Disks(ctx)
+	for _, disk := range disks {
+		all = append(all, disk.Status)
+	}
+	return all, err
 }

@@ -23,12 +23,14 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/throttle"
 )
 
-// fake is a sidecar with one of two paths down.
-type fake struct{ level string }
+// fake is a disk with one of two paths down.
+type fake struct{ socket, level string }
+
+func (f *fake) all() []Status { return []Status{f.Status()} }
 
 func (f *fake) Status() Status {
 	s := Status{
-		State: StateDegraded, Version: "v1", LogLevel: f.level, Target: "nvme+rdma://a/nqn.x", RegMode: "direct",
+		Socket: f.socket, PID: os.Getpid(), State: StateDegraded, Version: "v1", LogLevel: f.level, Target: "nvme+rdma://a/nqn.x", RegMode: "direct",
 		Disk:          Disk{Size: 1 << 30, BlockSize: 512, Serial: "s1"},
 		FrontEnd:      FrontEnd{State: "running", Attached: true, PID: 9, Rings: 2, Workers: 1, MemoryBytes: 4 << 30},
 		BytesZeroCopy: 3 << 20, BytesCopied: 1 << 20, CopiedByReason: map[string]uint64{"unaligned": 1 << 20, "stale": 0},
@@ -43,6 +45,7 @@ func (f *fake) Status() Status {
 	h := meter.Histogram{Ticks: 2_000_000}
 	h.Counts[39], h.Counts[40] = 600, 400 // on either side of 131.072 µs
 	s.SetOperation(block.OpRead, 1000, 4<<20, 1, &h)
+	s.Complete()
 	return s
 }
 
@@ -56,12 +59,20 @@ func (f *fake) Apply(c Change) error {
 
 func start(t *testing.T, socket string) *Server {
 	t.Helper()
-	s, err := Start(socket, &fake{level: "info"}, zap.NewNop())
+	s, err := Start(socket, &fake{socket, "info"}, http.NotFoundHandler(), zap.NewNop())
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(s.Close)
 	return s
+}
+
+func startMetrics(t *testing.T, socket string) net.Addr {
+	t.Helper()
+	s, err := StartMetrics("127.0.0.1:0", (&fake{socket: socket}).all, zap.NewNop())
+	must(t, err)
+	t.Cleanup(s.Close)
+	return s.Addr()
 }
 
 func must(t *testing.T, err error) {
@@ -124,7 +135,7 @@ func TestOnlyAStaleSocketIsReplaced(t *testing.T) {
 	start(t, "stale")
 	must(t, os.WriteFile("file"+Suffix, []byte("data"), 0o600))
 	for socket, want := range map[string]string{"stale": "another process", "file": "no socket", "none/a": "create files in"} {
-		if _, err := Start(socket, &fake{}, zap.NewNop()); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Start(socket, &fake{}, http.NotFoundHandler(), zap.NewNop()); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", socket, err, want)
 		}
 	}
@@ -160,7 +171,7 @@ func TestHealth(t *testing.T) {
 		},
 	} {
 		for _, s := range cases {
-			s.complete()
+			s.Complete()
 			data, _ := json.Marshal(s)
 			if s.Health() != want || s.Healthy != (want == Healthy) || strings.Contains(string(data), "null") {
 				t.Errorf("health %d, want %d: %s", s.Health(), want, data)
@@ -216,9 +227,8 @@ func TestFindsEverySidecar(t *testing.T) {
 }
 
 func TestDescribe(t *testing.T) {
-	s := (&fake{level: "info"}).Status()
-	s.Socket, s.PID, s.UptimeSeconds = "/run/vm1.sock", 8, 3700
-	s.complete()
+	s := (&fake{"/run/vm1.sock", "info"}).Status()
+	s.PID, s.UptimeSeconds = 8, 3700
 	var out strings.Builder
 	Describe(&out, &s)
 	List(&out, []Status{s, {Name: "vm2", State: StateStopped, Problems: []string{"gone"}}})

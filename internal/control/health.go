@@ -24,6 +24,9 @@ func (s *Status) Health() Health {
 }
 
 func (s *Status) problems() (found []string) {
+	if s.StartError != "" {
+		return []string{"the disk cannot start: " + s.StartError}
+	}
 	if s.Oldest.Stuck {
 		found = append(found, s.Oldest.describe())
 	}

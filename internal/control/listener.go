@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -124,16 +125,24 @@ func withClient(ctx context.Context, c net.Conn) context.Context {
 	return context.WithValue(ctx, clientKey{}, c)
 }
 
+// keepPlace says that the server is not waiting for a request's client.
+func keepPlace(r *http.Request) { r.Context().Value(clientKey{}).(*client).setWaiting(time.Time{}) }
+
 // wholeRequests calls next once a request has arrived in full. From then until the
 // answer is written, its connection keeps its place.
 func wholeRequests(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
 		if err != nil {
-			http.Error(w, "the request is too long, or came too slowly; send at most 64 KiB, at once", http.StatusBadRequest)
+			const problem = "the request is too long, or came too slowly; send at most 64 KiB, at once"
+			if strings.HasPrefix(r.URL.Path, "/v1/") {
+				writeError(w, CodeBadRequest.Errorf(problem))
+			} else {
+				http.Error(w, problem, http.StatusBadRequest)
+			}
 			return
 		}
-		r.Context().Value(clientKey{}).(*client).setWaiting(time.Time{})
+		keepPlace(r)
 		whole := r.WithContext(r.Context())
 		whole.Body = io.NopCloser(bytes.NewReader(body))
 		next.ServeHTTP(w, whole)

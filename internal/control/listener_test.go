@@ -50,13 +50,13 @@ func TestStalledClientsNeitherPileUpNorLockOthersOut(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			socket := filepath.Join(t.TempDir(), "a")
-			metrics, err := start(t, socket).ServeMetrics("127.0.0.1:0")
-			must(t, err)
+			start(t, socket)
+			metrics := startMetrics(t, socket)
 			controllers := stall(t, 2*maxClients, "unix", socket+Suffix, text)
 			scrapers := stall(t, 2*maxClients, "tcp", metrics.String(), text)
 
 			// Both give up before the server's own deadlines would make room.
-			_, err = NewClient(socket).Status(t.Context())
+			_, err := NewClient(socket).Status(t.Context())
 			must(t, err)
 			if code, _ := get(t, &http.Client{Timeout: Timeout}, "http://"+metrics.String()+"/metrics"); code != http.StatusOK {
 				t.Errorf("a scrape gave %d", code)
@@ -82,7 +82,7 @@ func (s *slow) Apply(Change) error {
 
 func TestAClientThatWaitsForItsAnswerKeepsItsPlace(t *testing.T) {
 	socket, sidecar := filepath.Join(t.TempDir(), "a"), &slow{step: make(chan struct{})}
-	server, err := Start(socket, sidecar, zap.NewNop())
+	server, err := Start(socket, sidecar, http.NotFoundHandler(), zap.NewNop())
 	must(t, err)
 	defer server.Close()
 	waiting := stall(t, 1, "unix", socket+Suffix, "POST /settings HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n{}")[0]

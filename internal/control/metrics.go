@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
+	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/meter"
 )
@@ -36,34 +37,35 @@ func MetricsAddress(text string) (string, error) {
 	return net.JoinHostPort(host, port), nil
 }
 
-// ServeMetrics serves /metrics, and nothing else, on a TCP address.
-func (s *Server) ServeMetrics(address string) (net.Addr, error) {
+// StartMetrics serves /metrics, and nothing else, on a TCP address.
+func StartMetrics(address string, disks func() []Status, log *zap.Logger) (*Server, error) {
 	l, err := net.Listen("tcp", address)
 	if err != nil {
-		return nil, fmt.Errorf("serve metrics on %s: %w; give each disk its own --metrics port, on an address of this host", address, cause(err))
+		return nil, fmt.Errorf("serve metrics on %s: %w; give each sidecar its own --metrics port, on an address of this host", address, cause(err))
 	}
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", s.metrics)
+	mux.Handle("GET /metrics", metricsHandler(disks))
 	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
-	s.serve(l, mux)
-	return l.Addr(), nil
+	return serve(l, func() {}, mux, log), nil
 }
 
-func metricsHandler(status func() Status) http.Handler {
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector(status), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	// A scrape reads files in /proc, so many at once would take many threads.
-	var scraping sync.Mutex
-	inTurn := prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {
+// scraping is held for each scrape. One reads files in /proc, so many at once would take many threads.
+var scraping sync.Mutex
+
+// metricsHandler keeps nothing between scrapes, since most control sockets never see one.
+func metricsHandler(disks func() []Status) http.Handler {
+	gather := prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {
 		scraping.Lock()
 		defer scraping.Unlock()
+		registry := prometheus.NewRegistry()
+		registry.MustRegister(collector(disks), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 		return registry.Gather()
 	})
-	return promhttp.HandlerFor(inTurn, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
+	return promhttp.HandlerFor(gather, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
 }
 
-// collector turns one status into metrics at each scrape, so they cost requests nothing.
-type collector func() Status
+// collector turns each disk's status into metrics at each scrape, so they cost requests nothing.
+type collector func() []Status
 
 func (m Metric) desc() *prometheus.Desc {
 	return prometheus.NewDesc(m.Name, m.Help, append([]string{"disk"}, m.Labels...), nil)
@@ -76,9 +78,10 @@ func (collector) Describe(out chan<- *prometheus.Desc) {
 }
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
-	status := c()
-	for _, m := range Metrics {
-		m.read(&status, sink{m.Type, m.desc(), status.Name, out})
+	for _, status := range c() {
+		for _, m := range Metrics {
+			m.read(&status, sink{m.Type, m.desc(), status.Name, out})
+		}
 	}
 }
 

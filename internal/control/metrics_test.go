@@ -3,19 +3,17 @@ package control
 import (
 	"net/http"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus/testutil"
+	"go.uber.org/zap"
 )
 
 func TestScrape(t *testing.T) {
-	server := start(t, filepath.Join(t.TempDir(), "a\"b\n\xff.sock"))
-	address, err := server.ServeMetrics("127.0.0.1:0")
-	must(t, err)
+	address := startMetrics(t, "a\"b\n\xff.sock")
 	url := "http://" + address.String()
 	_, body := get(t, http.DefaultClient, url+"/metrics")
 	body = strings.ReplaceAll(body, `disk="a\"b\n`+"\uFFFD"+`"`, "DISK")
@@ -46,13 +44,13 @@ func TestScrape(t *testing.T) {
 			t.Errorf("the metrics port answers %s with %d", path, code)
 		}
 	}
-	if _, err := server.ServeMetrics(address.String()); err == nil || !strings.Contains(err.Error(), "its own --metrics port") {
+	if _, err := StartMetrics(address.String(), nil, zap.NewNop()); err == nil || !strings.Contains(err.Error(), "its own --metrics port") {
 		t.Errorf("a port in use gave %v", err)
 	}
 }
 
 func TestMetricsFollowTheConventions(t *testing.T) {
-	if problems, err := testutil.CollectAndLint(collector(new(fake).Status)); err != nil || len(problems) > 0 {
+	if problems, err := testutil.CollectAndLint(collector(new(fake).all)); err != nil || len(problems) > 0 {
 		t.Error(problems, err)
 	}
 }

@@ -1,13 +1,12 @@
 package control
 
 import (
-	"encoding/json"
+	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/http"
 	"net/http/pprof"
-	"os"
 	"path/filepath"
 	"sync"
 	"time"
@@ -22,63 +21,73 @@ const (
 	answerTime = 30 * time.Second
 )
 
-// Change is what to alter in a running sidecar. Empty fields alter nothing.
+// Change is what to alter in a running disk. Empty fields alter nothing.
 type Change struct {
 	Limits      map[string]string `json:"limits,omitempty"` // as their flags take them
 	LogLevel    string            `json:"log_level,omitempty"`
 	AddPaths    []string          `json:"add_paths,omitempty"` // target URLs
 	RemovePaths []string          `json:"remove_paths,omitempty"`
 	Reload      bool              `json:"reload,omitempty"` // of the settings file, before the rest
+	// Permanent keeps the disk as it then is, across restarts and reboots.
+	Permanent bool `json:"permanent,omitempty"`
 }
 
-// Sidecar is what the control socket shows and steers.
-type Sidecar interface {
-	// Status need not fill in the process, its health, or empty lists.
+// ServedDisk is what a disk's own control socket shows and steers.
+type ServedDisk interface {
+	// Status has been through [Status.Complete].
 	Status() Status
-	// Apply is never called concurrently.
 	Apply(Change) error
 }
 
-// Server serves the control socket, and metrics on a TCP port if asked to.
+// Server answers on one control socket, or on the metrics port.
 type Server struct {
-	sidecar Sidecar
-	socket  string
-	log     *zap.Logger
-	started time.Time
-	metrics http.Handler
+	http    *http.Server
+	address net.Addr
+	serving sync.WaitGroup
 	release func()
-
-	changing sync.Mutex
-	closed   bool
-	servers  []*http.Server
-	serving  sync.WaitGroup
 }
 
-// Start serves the control socket that belongs to a vhost-user socket. With no
-// socket named there is none, and the server is good for metrics only.
-func Start(socket string, sidecar Sidecar, log *zap.Logger) (*Server, error) {
-	s := &Server{sidecar: sidecar, log: log, started: time.Now(), release: func() {}}
-	s.metrics = metricsHandler(s.status)
-	if socket == "" {
-		return s, nil
-	}
-	var err error
-	if s.socket, err = filepath.Abs(socket); err != nil {
+// Start serves the control socket that lies beside a disk's vhost-user socket. It has the
+// routes of that disk, and the API of the whole sidecar.
+func Start(socket string, disk ServedDisk, api http.Handler, log *zap.Logger) (*Server, error) {
+	mux := sharedRoutes(api, func() []Status { return []Status{disk.Status()} })
+	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) { writeJSON(w, http.StatusOK, disk.Status()) })
+	mux.HandleFunc("POST /settings", func(w http.ResponseWriter, r *http.Request) {
+		var change Change
+		if err := readJSON(r, &change); err != nil {
+			http.Error(w, err.Error(), http.StatusBadRequest)
+		} else if err := disk.Apply(change); err != nil {
+			http.Error(w, err.Error(), http.StatusUnprocessableEntity)
+		} else {
+			writeJSON(w, http.StatusOK, disk.Status())
+		}
+	})
+	return serveSocket(socket+Suffix, mux, log)
+}
+
+// StartAPI serves the control socket of a sidecar itself.
+func StartAPI(path string, api http.Handler, disks func() []Status, log *zap.Logger) (*Server, error) {
+	return serveSocket(path, sharedRoutes(api, disks), log)
+}
+
+func sharedRoutes(api http.Handler, disks func() []Status) *http.ServeMux {
+	mux := http.NewServeMux()
+	mux.Handle("/v1/", api)
+	mux.Handle("GET /metrics", metricsHandler(disks))
+	mux.Handle("/debug/pprof/", profiles())
+	return mux
+}
+
+func serveSocket(path string, handler http.Handler, log *zap.Logger) (*Server, error) {
+	absolute, err := filepath.Abs(path)
+	if err != nil {
 		return nil, err
 	}
-	l, release, err := listen(s.socket + Suffix)
+	l, release, err := listen(absolute)
 	if err != nil {
-		return nil, fmt.Errorf("control socket %s: %w", socket+Suffix, err)
+		return nil, fmt.Errorf("control socket %s: %w", path, err)
 	}
-	s.release = release
-
-	mux := http.NewServeMux()
-	mux.HandleFunc("GET /status", s.getStatus)
-	mux.HandleFunc("POST /settings", s.postSettings)
-	mux.Handle("GET /metrics", s.metrics)
-	mux.Handle("/debug/pprof/", profiles())
-	s.serve(l, mux)
-	return s, nil
+	return serve(l, release, handler, log), nil
 }
 
 // profiles serves one timed profile at a time: each may hold its connection for as long as its client asks.
@@ -102,71 +111,39 @@ func profiles() http.Handler {
 	})
 }
 
-func (s *Server) serve(l net.Listener, handler http.Handler) {
-	errorLog, _ := zap.NewStdLogAt(s.log, zap.WarnLevel)
-	server := &http.Server{
+func serve(l net.Listener, release func(), handler http.Handler, log *zap.Logger) *Server {
+	errorLog, _ := zap.NewStdLogAt(log, zap.WarnLevel)
+	s := &Server{address: l.Addr(), release: sync.OnceFunc(release), http: &http.Server{
 		Handler:        wholeRequests(handler),
 		ConnContext:    withClient,
 		ErrorLog:       errorLog,
 		ReadTimeout:    requestTime,
 		WriteTimeout:   answerTime,
 		MaxHeaderBytes: 16 << 10,
-	}
-	server.SetKeepAlivesEnabled(false)
-	l = &cappedListener{Listener: l, limit: clientLimit()}
-	s.servers = append(s.servers, server)
+	}}
+	s.http.SetKeepAlivesEnabled(false)
 	s.serving.Go(func() {
-		if err := server.Serve(l); !errors.Is(err, http.ErrServerClosed) {
-			s.log.Error("stopped answering", zap.Stringer("address", l.Addr()), zap.Error(err))
+		if err := s.http.Serve(&cappedListener{Listener: l, limit: clientLimit()}); !errors.Is(err, http.ErrServerClosed) {
+			log.Error("stopped answering", zap.Stringer("address", s.address), zap.Error(err))
 		}
 	})
+	return s
 }
 
-// Close removes the control socket, and waits for a change that is under way.
+// Addr is where the server listens.
+func (s *Server) Addr() net.Addr { return s.address }
+
+// Close removes the socket, and ends every call and stream.
 func (s *Server) Close() {
-	for _, server := range s.servers {
-		_ = server.Close()
-	}
+	s.StopListening()
+	_ = s.http.Close()
+}
+
+// StopListening removes the socket, and lets the calls that are under way end.
+func (s *Server) StopListening() {
+	ended, cancel := context.WithCancel(context.Background())
+	cancel()
+	_ = s.http.Shutdown(ended)
 	s.serving.Wait()
-	s.changing.Lock()
-	defer s.changing.Unlock()
-	s.closed = true
 	s.release()
-}
-
-// Apply makes a change, in turn with those from the control socket.
-func (s *Server) Apply(change Change) error {
-	s.changing.Lock()
-	defer s.changing.Unlock()
-	if s.closed {
-		return errors.New("the sidecar is exiting; send the change to the next one")
-	}
-	return s.sidecar.Apply(change)
-}
-
-func (s *Server) status() Status {
-	status := s.sidecar.Status()
-	status.Socket, status.PID, status.UptimeSeconds = s.socket, os.Getpid(), time.Since(s.started).Seconds()
-	status.complete()
-	return status
-}
-
-func (s *Server) getStatus(w http.ResponseWriter, _ *http.Request) {
-	w.Header().Set("Content-Type", "application/json")
-	_ = json.NewEncoder(w).Encode(s.status())
-}
-
-func (s *Server) postSettings(w http.ResponseWriter, r *http.Request) {
-	var change Change
-	decoder := json.NewDecoder(r.Body)
-	decoder.DisallowUnknownFields()
-	if err := decoder.Decode(&change); err != nil {
-		http.Error(w, fmt.Sprintf("the sidecar does not understand the change (%v); use the same version to send it", err), http.StatusBadRequest)
-		return
-	}
-	if err := s.Apply(change); err != nil {
-		http.Error(w, err.Error(), http.StatusUnprocessableEntity)
-		return
-	}
-	s.getStatus(w, r)
 }

@@ -28,8 +28,8 @@ func TestAStuckRequestIsReportedWithItsCause(t *testing.T) {
 		early.State, s.State = StateLive, StateLive
 		early.SetOldest(StuckTime - 1)
 		s.SetOldest(StuckTime)
-		early.complete()
-		s.complete()
+		early.Complete()
+		s.Complete()
 		if early.Health() != Healthy || s.Health() != Down || s.State != StateStuck || s.Oldest.Cause != c.want || !strings.Contains(s.Problems[0], causeTexts[c.want]) {
 			t.Errorf("%s: %+v, and before that %+v", name, s, early)
 		}

@@ -18,15 +18,30 @@ import (
 const (
 	// Suffix makes the control socket's path from the vhost-user socket's.
 	Suffix = ".ctl"
+	// APISuffix ends the path of a sidecar's own control socket.
+	APISuffix = ".api"
 	// maxAddress is the longest path that fits a socket address.
 	maxAddress = len(unix.RawSockaddrUnix{}.Path) - 1
 	// ownDescriptors is how a long path is shortened.
 	ownDescriptors = "/proc/self/fd/"
 )
 
-// Name is what a disk is called: its socket's file name, without ".sock".
+// Name is what a disk is called after its socket: the file name, without ".sock".
 func Name(socket string) string {
 	return strings.TrimSuffix(filepath.Base(socket), ".sock")
+}
+
+// IsSidecar tells a sidecar's own control socket from a disk's vhost-user socket.
+func IsSidecar(socket string) bool {
+	return strings.HasSuffix(socket, APISuffix) && !isSocket(socket+Suffix)
+}
+
+// controlPath is the control socket that belongs to either.
+func controlPath(socket string) string {
+	if IsSidecar(socket) {
+		return socket
+	}
+	return socket + Suffix
 }
 
 // address names path in few enough bytes, by way of its open folder if need be:

@@ -1,15 +1,12 @@
 // Package control lets an operator see and steer a running sidecar: the control
 // socket and its client, the search for sidecars on a host, and metrics.
 //
-// The control socket lies beside the vhost-user socket, and speaks HTTP:
-//
-//	GET  /status        a [Status]
-//	POST /settings      a [Change]; answers with the new Status
-//	GET  /metrics       Prometheus metrics
-//	GET  /debug/pprof/  profiles
+// Control sockets speak HTTP. One lies beside each disk's vhost-user socket, and a sidecar
+// with a settings file in sections has one of its own. openapi.yaml describes the routes.
 package control
 
 import (
+	"cmp"
 	"encoding/json"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
@@ -30,15 +27,18 @@ const (
 	StateUnknown    = "unknown"
 )
 
-// Status is one reading of a sidecar. Counters run from the start of the process.
+// Status is one reading of a disk. Counters run from the start of the process.
 // The doc tags are the text of the reference manual.
 type Status struct {
-	Name     string   `json:"name" doc:"The socket's file name, without .sock"`
+	Name     string   `json:"name" doc:"The name of the disk's section, or else its socket's file name without .sock"`
+	Sidecar  string   `json:"sidecar" doc:"The name of the sidecar; empty for a disk that the sidecar's flags describe"`
 	Socket   string   `json:"socket" doc:"Path of the vhost-user socket"`
 	State    string   `json:"state" doc:"Of the storage: live, degraded, stuck, connecting, waiting or failed. Without an answer: stopped or unknown"`
 	Full     bool     `json:"full" doc:"Whether writes wait for space on the target (--on-enospc wait)"`
 	Healthy  bool     `json:"healthy" doc:"Whether there is no problem"`
 	Problems []string `json:"problems" doc:"What is wrong, in words"`
+
+	StartError string `json:"start_error" doc:"Why the disk has not started, in a sidecar that goes on without it"`
 
 	Oldest       Oldest     `json:"oldest" doc:"The request that has been open longest"`
 	LastError    LastError  `json:"last_error" doc:"The last error, which may be long past"`
@@ -194,9 +194,9 @@ func (s *Status) LivePaths() (n int) {
 	return n
 }
 
-// complete judges the health, and makes lists and maps empty rather than null.
-func (s *Status) complete() {
-	s.Name = Name(s.Socket)
+// Complete fills in what follows from the other fields, and makes the empty lists.
+func (s *Status) Complete() {
+	s.Name = cmp.Or(s.Name, Name(s.Socket))
 	if s.Oldest.Stuck && (s.State == StateLive || s.State == StateDegraded) {
 		s.State = StateStuck
 	}

@@ -76,7 +76,7 @@ func (t Table) List(label string, lines ...string) {
 
 // Describe writes one disk's status for a person.
 func Describe(w io.Writer, s *Status) {
-	fmt.Fprintf(w, "%s: %s\n", Printable(s.Name), Printable(s.State))
+	fmt.Fprintf(w, "%s: %s\n", Printable(s.fullName()), Printable(s.State))
 	t := NewTable(w)
 	t.List("  Problem", s.Problems...)
 	t.List("  Socket", s.Socket)
@@ -143,11 +143,11 @@ func List(w io.Writer, disks []Status) {
 func Labels(disks []Status) []string {
 	uses := map[string]int{}
 	for _, s := range disks {
-		uses[s.Name]++
+		uses[s.fullName()]++
 	}
 	labels := make([]string, len(disks))
 	for i, s := range disks {
-		if labels[i] = s.Name; uses[s.Name] > 1 {
+		if labels[i] = s.fullName(); uses[s.fullName()] > 1 {
 			labels[i] = s.Socket
 		}
 	}
@@ -316,3 +316,6 @@ func (s *Status) describeFabric() []string {
 	}
 	return lines
 }
+
+// fullName is the disk's name, after that of its sidecar if it has one.
+func (s *Status) fullName() string { return strings.TrimPrefix(s.Sidecar+"/"+s.Name, "/") }

@@ -40,7 +40,7 @@ func TestWriterMetrics(t *testing.T) {
 		return Status{Name: "d", Durability: "flush", Writer: Writer{Protection: ProtectionLock, State: WriterLost, Problem: "taken"}}
 	}
 	response := httptest.NewRecorder()
-	metricsHandler(status).ServeHTTP(response, httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/metrics", nil))
+	metricsHandler(func() []Status { return []Status{status()} }).ServeHTTP(response, httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/metrics", nil))
 	for _, want := range []string{
 		`writer_state{disk="d",state="lost"} 1`, `writer_state{disk="d",state="held"} 0`,
 		`writer_protection{disk="d",protection="lock"} 1`, `writer_blocked{disk="d"} 1`, `durability{disk="d",mode="flush"} 1`,

@@ -206,7 +206,7 @@ func OneDisk(urls []URL, o *nvme.Options) error {
 		case u.Transport == Null && len(urls) > 1:
 			return errors.New("a null disk has no paths; give only one --target")
 		case u.Subsystem != urls[0].Subsystem, u.NamespaceID != 0 && u.NamespaceID != disk.NamespaceID, u.Volume != "" && u.Volume != disk.Volume:
-			return fmt.Errorf("%v names another disk than the other targets; every --target is a path to one namespace, and each disk needs its own process", u)
+			return fmt.Errorf("%v names another disk than the other targets; every --target is a path to one namespace, and each disk needs its own section or process", u)
 		case disk.NamespaceID != 0 && disk.Volume != "":
 			return fmt.Errorf("one --target names namespace %d and another the volume %s, which may not be the same; end each URL in /%[2]s", disk.NamespaceID, disk.Volume)
 		}

@@ -4,82 +4,117 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/logging"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/throttle"
 )
 
-// startControl opens the control socket and the metrics port. It reloads the settings at
-// each signal from hangups.
-func (d *Disk) startControl(hangups <-chan os.Signal) (stop func(), err error) {
-	server, err := control.Start(d.socket.path, d, d.log)
+// Change implements [control.Sidecar].
+func (s *Sidecar) Change(change control.SidecarChange) error {
+	return s.change(func() error {
+		if change.Reload {
+			if err := s.reload(); err != nil {
+				return err
+			}
+		}
+		level, err := s.parseLevel(change.LogLevel)
+		if err != nil || change.LogLevel == "" && !change.Permanent {
+			return err
+		}
+		s.setLogLevel(level)
+		return s.changes.setLogLevel(level, s.latest.LogLevel, change.Permanent)
+	})
+}
+
+// parseLevel takes an empty text for the present level.
+func (s *Sidecar) parseLevel(text string) (zapcore.Level, error) {
+	if text == "" {
+		return s.logLevel.Level(), nil
+	}
+	return logging.ParseLevel(text)
+}
+
+// Update implements [control.Sidecar]. A path that is as the change wants it is no error.
+func (s *Sidecar) Update(name string, change control.Change) error {
+	return s.update(name, change, true)
+}
+
+// Apply implements [control.ServedDisk].
+func (d *Disk) Apply(change control.Change) error { return d.sidecar.update(d.name, change, false) }
+
+func (s *Sidecar) update(name string, change control.Change, idempotent bool) error {
+	return s.change(func() error {
+		if change.Reload {
+			if err := s.reload(); err != nil {
+				return err
+			}
+		}
+		d := s.find(name)
+		switch {
+		case d == nil:
+			return notFound(name)
+		case len(change.Limits)+len(change.AddPaths)+len(change.RemovePaths) == 0 && change.LogLevel == "" && !change.Permanent:
+			return nil
+		case d.spec.Err != nil:
+			return fmt.Errorf("the disk's settings are wrong, so correct them and reload: %w", d.spec.Err)
+		case d.added.Load() && !s.changes.isAdded(name):
+			return control.CodeBusy.Errorf("the disk %s is still starting; repeat the change when it has", name)
+		}
+		paths, err := d.change(change, idempotent)
+		if err != nil {
+			return err
+		}
+		s.api.Publish(control.EventChanged, name)
+		err = s.changes.update(d, paths, change.Permanent)
+		if err == nil && change.LogLevel != "" {
+			err = s.changes.setLogLevel(s.logLevel.Level(), s.latest.LogLevel, change.Permanent)
+		}
+		d.permanent.Store(s.changes.isPermanent(name))
+		return err
+	})
+}
+
+func notFound(name string) error {
+	return control.CodeNotFound.Errorf("this sidecar has no disk called %.80q; list its disks to see their names", name)
+}
+
+// change checks all of a change before it makes any. It needs Sidecar.changing.
+func (d *Disk) change(change control.Change, idempotent bool) (paths pathEdits, err error) {
+	limits := d.throttle.Limits()
+	for _, name := range slices.Sorted(maps.Keys(change.Limits)) {
+		if err := limits.Set(name, change.Limits[name]); err != nil {
+			return nil, fmt.Errorf("--%s: %w", name, err)
+		}
+	}
+	level, err := d.sidecar.parseLevel(change.LogLevel)
 	if err != nil {
 		return nil, err
 	}
-	if metrics := d.sidecar.options.Metrics; metrics != "" {
-		address, err := server.ServeMetrics(metrics)
-		if err != nil {
-			server.Close()
+	switch st := d.storage.Load(); {
+	case len(change.AddPaths)+len(change.RemovePaths) == 0:
+	case !onFabric(d.spec.Targets):
+		return nil, errors.New("this disk is not on a fabric, so it has no paths")
+	case st == nil:
+		return nil, control.CodeBusy.Errorf("the disk has not started, so it has no paths to change; correct its settings instead")
+	default:
+		if paths, err = st.fabric.setPaths(change.AddPaths, change.RemovePaths, idempotent); err != nil {
 			return nil, err
-		}
-		d.log.Info("serving metrics", zap.String("url", "http://"+address.String()+"/metrics"))
-	}
-	stopped := make(chan struct{})
-	go func() {
-		for {
-			select {
-			case <-hangups:
-				_ = server.Apply(control.Change{Reload: true}) // it logs its errors
-			case <-stopped:
-				return
-			}
-		}
-	}()
-	return func() {
-		close(stopped)
-		server.Close()
-	}, nil
-}
-
-// Apply implements [control.Sidecar].
-func (d *Disk) Apply(change control.Change) error {
-	if change.Reload {
-		if err := d.reload(); err != nil {
-			return err
-		}
-	}
-	return d.change(change)
-}
-
-// change checks all of a change before it makes any.
-func (d *Disk) change(change control.Change) (err error) {
-	limits, level := d.throttle.Limits(), d.sidecar.logLevel.Level()
-	for _, name := range slices.Sorted(maps.Keys(change.Limits)) {
-		if err := limits.Set(name, change.Limits[name]); err != nil {
-			return fmt.Errorf("--%s: %w", name, err)
-		}
-	}
-	if change.LogLevel != "" {
-		if level, err = logging.ParseLevel(change.LogLevel); err != nil {
-			return err
-		}
-	}
-	if len(change.AddPaths)+len(change.RemovePaths) > 0 {
-		if d.fabric == nil {
-			return errors.New("this disk is not on a fabric, so it has no paths")
-		}
-		if err := d.fabric.setPaths(change.AddPaths, change.RemovePaths); err != nil {
-			return err
 		}
 	}
 	d.sidecar.setLogLevel(level)
 	d.setLimits(limits)
-	return nil
+	return paths, nil
+}
+
+func (s *Sidecar) changedPaths(d *Disk) pathEdits {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	return s.changes.paths(d.name)
 }
 
 func (d *Disk) setLimits(limits throttle.Limits) {

@@ -41,8 +41,8 @@ func (f *fabric) openDiscovered(ctx context.Context) (*discovery, error) {
 	if slices.ContainsFunc(record.Targets, func(old string) bool { return !slices.Contains(targets, old) }) {
 		record = nvme.DiscoveryRecord{}
 	}
-	f.options.Discovery = record
-	f.choice.remember(nvmeof.ParseEndpoints(record.Paths...))
+	f.options.Discovery = new(record)
+	f.choice.remember(slices.Concat(f.restored, nvmeof.ParseEndpoints(record.Paths...)))
 	dis := &discovery{fabric: f, directory: f.transports.Follow(f.urls, record.Logs, f.options), stopped: make(chan struct{})}
 	if err := dis.open(ctx); err != nil {
 		dis.directory.Close()

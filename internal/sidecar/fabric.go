@@ -39,6 +39,7 @@ type fabric struct {
 	discovery *discovery // nil without --discover
 	choosing  sync.Mutex // guards choice, and is held while the paths change
 	choice    *pathChoice
+	restored  []nvmeof.URL // the paths that were added before this process
 }
 
 // newFabric checks the settings and reads the keys. It touches no network.
@@ -50,7 +51,7 @@ func (s *Sidecar) newFabric(spec DiskSpec, log *zap.Logger) (_ *fabric, err erro
 		return nil, err
 	}
 	if f.Keys.Rereadable() {
-		o.ReadSecrets = f.Keys.Read
+		o.Secrets = f.Keys
 	}
 	if err = nvmeof.OneDisk(spec.Targets, &o); err == nil {
 		err = o.Check()
@@ -73,7 +74,7 @@ func (f *fabric) connect(ctx context.Context, socket string, handover time.Durat
 		f.options.Name, _ = filepath.Abs(socket)
 	}
 	if !f.discover {
-		return f.openPaths(ctx, f.urls)
+		return f.openPaths(ctx, f.firstPaths())
 	}
 	f.discovery, err = f.openDiscovered(ctx)
 	return err

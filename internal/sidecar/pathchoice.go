@@ -142,7 +142,7 @@ func (c *pathChoice) plan(paths []nvme.PathStatus, l nvmeof.Listing, now time.Ti
 	return add, drop
 }
 
-// worthRemembering leaves out the paths that the operator has added, which last until a restart.
+// worthRemembering leaves out the paths that the operator has added, which the file of changes keeps.
 func (c *pathChoice) worthRemembering(paths []nvme.PathStatus) (urls []nvmeof.URL) {
 	for _, p := range paths {
 		if u := pathURL(p); !c.added[u] {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -11,27 +12,70 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
-// setPaths checks all of a change before it makes any.
-func (f *fabric) setPaths(add, remove []string) error {
+// pathEdits has true for each path that the operator has added, and false for each removed.
+// Its keys are URLs that end after the port.
+type pathEdits map[string]bool
+
+var (
+	errIsPath = errors.New("is a path already")
+	errNoPath = errors.New("is not a path of this disk; status lists them")
+)
+
+// setPaths checks all of a change before it makes any. If idempotent is set, it passes over
+// the paths that are as the change wants them.
+func (f *fabric) setPaths(add, remove []string, idempotent bool) (pathEdits, error) {
 	f.choosing.Lock()
 	defer f.choosing.Unlock()
-	added, removed, err := checkPaths(f.host.Status(), add, remove)
+	disk, edits := f.host.Status(), pathEdits{}
+	if idempotent {
+		add = slices.DeleteFunc(slices.Clone(add), func(text string) bool {
+			_, _, err := checkPaths(disk, []string{text}, nil)
+			return errors.Is(err, errIsPath)
+		})
+		remove = slices.DeleteFunc(slices.Clone(remove), func(text string) bool {
+			_, err := pathNamed(disk, disk.Paths, text)
+			return errors.Is(err, errNoPath)
+		})
+	}
+	added, removed, err := checkPaths(disk, add, remove)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	for _, u := range added {
 		if err := f.host.AddPath(f.transports.Dialer(u)); err != nil {
-			return err
+			return nil, err
 		}
 		f.choice.override(u.Endpoint(), true)
+		edits[u.Endpoint().String()] = true
 	}
 	for _, p := range removed {
 		if err := f.host.RemovePath(p.Transport, p.Address); err != nil {
-			return err
+			return nil, err
 		}
 		f.choice.override(pathURL(p), false)
+		edits[pathURL(p).String()] = false
 	}
-	return nil
+	return edits, nil
+}
+
+// restorePaths comes before connect.
+func (f *fabric) restorePaths(edits pathEdits) {
+	for _, text := range slices.Sorted(maps.Keys(edits)) {
+		for _, u := range nvmeof.ParseEndpoints(text) {
+			if f.choice.override(u, edits[text]); edits[text] {
+				f.restored = append(f.restored, u)
+			}
+		}
+	}
+}
+
+// firstPaths are those to open the disk with, if it has no discovery.
+func (f *fabric) firstPaths() []nvmeof.URL {
+	paths := slices.DeleteFunc(slices.Clone(f.urls), func(u nvmeof.URL) bool { return f.choice.removed[u.Endpoint()] })
+	if paths = append(paths, missingFrom(paths, f.restored)...); len(paths) == 0 {
+		return f.urls
+	}
+	return paths
 }
 
 // targetURL is the first --target that has not been removed, or else the first path's URL.
@@ -64,7 +108,7 @@ func checkPaths(disk nvme.Status, add, remove []string) (added []nvmeof.URL, rem
 		}
 		taken := func(p nvme.PathStatus) bool { return leadsAlong(u, p) && p.State != nvme.StateFailed }
 		if slices.ContainsFunc(left, taken) || slices.ContainsFunc(removed, func(p nvme.PathStatus) bool { return leadsAlong(u, p) }) {
-			return nil, nil, fmt.Errorf("%s %s is a path already", u.Transport, u.Address())
+			return nil, nil, fmt.Errorf("%s %s %w", u.Transport, u.Address(), errIsPath)
 		}
 		added, left = append(added, u), append(left, nvme.PathStatus{Transport: u.Transport, Address: u.Address()})
 	}
@@ -112,7 +156,7 @@ func pathNamed(disk nvme.Status, paths []nvme.PathStatus, text string) (int, err
 	}
 	switch len(found) {
 	case 0:
-		return 0, fmt.Errorf("%s is not a path of this disk; status lists them", text)
+		return 0, fmt.Errorf("%s %w", text, errNoPath)
 	case 1:
 		return found[0], nil
 	}

@@ -1,6 +1,7 @@
 package sidecar
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,60 +28,182 @@ type reading struct {
 }
 
 // reload applies the edits of the settings file. A setting that was not edited keeps what
-// the set command made of it.
-func (d *Disk) reload() error {
-	log := d.log
+// the API made of it. It needs s.changing.
+func (s *Sidecar) reload() error {
 	ctx, cancel := context.WithTimeout(context.Background(), readPatience)
 	defer cancel()
-	fresh, err := interruptible(ctx, d.reread)
+	disks := s.list()
+	fresh, err := interruptible(ctx, func() (Options, error) { return s.reread(disks) })
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("the settings or keys could not be read in %v; check the file system that holds them", readPatience)
 	}
 	if err != nil {
-		log.Error("reload refused; the running settings stay in force", zap.Error(err))
+		s.log.Error("reload refused; the running settings stay in force", zap.Error(err))
 		return err
 	}
-	if err := d.apply(fresh); err != nil {
-		log.Error("reload incomplete", zap.Error(err))
+	if err := s.follow(fresh); err != nil {
+		s.log.Error("reload incomplete", zap.Error(err))
 		return err
 	}
 	var fields []zap.Field
-	if d.rereadsKeys() {
+	if slices.ContainsFunc(disks, (*Disk).rereadsKeys) {
 		fields = append(fields, zap.String("keys", "valid; each path uses them from its next connect"))
 	}
-	log.Info("reloaded the settings", fields...)
+	s.log.Info("reloaded the settings", fields...)
 	return nil
 }
 
-// reread reads the settings, and checks them as a start would before it opens the
-// disk. It also checks the key files in use, which the new settings may not name.
-func (d *Disk) reread() (reading, error) {
-	o, err := d.sidecar.config.Load()
-	if err != nil {
-		return reading{}, err
+// reread reads the settings, and checks each disk's as a start would before it opens the disk.
+func (s *Sidecar) reread(running []*Disk) (Options, error) {
+	o, err := s.config.Load()
+	switch {
+	case err != nil:
+		return o, err
+	case o.single() != s.options.single():
+		return o, errors.New("the settings file has gained or lost its sections, which takes a restart")
+	case o.single():
+		return o, s.checkSpec(o.Disks[0], s.find(s.singleName))
 	}
-	spec := o.Disk
+	o.Disks = s.placeSockets(o.Disks)
+	for i, spec := range o.Disks {
+		var d *Disk
+		if j := slices.IndexFunc(running, func(d *Disk) bool { return d.name == spec.Name }); j >= 0 {
+			d = running[j]
+		}
+		if spec.Err == nil {
+			if err := s.checkSpec(spec, d); err != nil {
+				o.Disks[i].Err = fmt.Errorf("disk %s: %w", spec.Name, err)
+			}
+		}
+	}
+	return o, nil
+}
+
+// checkSpec also checks the key files that a running disk uses, which its new settings may not name.
+func (s *Sidecar) checkSpec(spec DiskSpec, running *Disk) error {
 	if onFabric(spec.Targets) {
 		if !spec.Fabric.Keys.Rereadable() {
 			spec.Fabric.Keys = nvmeof.KeyFiles{}
 		}
-		if _, err := d.sidecar.newFabric(spec, zap.NewNop()); err != nil {
-			return reading{}, err
+		if _, err := s.newFabric(spec, zap.NewNop()); err != nil {
+			return err
 		}
 	}
-	switch keys := d.spec.Fabric.Keys; {
-	case !d.rereadsKeys():
-	case !keys.Rereadable():
-		err = errors.New("a key file is no longer a regular file; put the key back in one")
-	default:
-		_, _, err = keys.Read()
+	if running == nil || !running.rereadsKeys() {
+		return nil
 	}
-	return reading{spec.Values, spec.Targets}, err
+	keys := running.spec.Fabric.Keys
+	if !keys.Rereadable() {
+		return errors.New("a key file is no longer a regular file; put the key back in one")
+	}
+	_, _, err := keys.Read()
+	return err
 }
 
 // rereadsKeys tells whether the disk reads its key files at each connect.
 func (d *Disk) rereadsKeys() bool {
-	return d.fabric != nil && d.fabric.options.HostSecret != "" && d.fabric.options.ReadSecrets != nil
+	st := d.storage.Load()
+	return st != nil && st.fabric != nil && st.fabric.options.HostSecret != "" && st.fabric.options.Secrets != nil
+}
+
+// follow brings each disk in line with fresh settings. A mistake in one's leaves only that one as it is.
+func (s *Sidecar) follow(fresh Options) error {
+	if fresh.LogLevel != s.latest.LogLevel {
+		s.setLogLevel(s.changes.logLevel(fresh.LogLevel))
+	}
+	s.latest = fresh
+	var names []string
+	for _, spec := range fresh.Disks {
+		if names = append(names, spec.Name); spec.Name == "" {
+			names[0] = s.singleName
+		}
+	}
+	s.changes.forgetAllBut(names)
+
+	var failures []error
+	for _, d := range s.list() {
+		if !d.added.Load() && !slices.Contains(names, d.name) {
+			failures = append(failures, s.dropSection(d, slices.ContainsFunc(names, isPlaceholder)))
+		}
+	}
+	for i, spec := range fresh.Disks {
+		failures = append(failures, s.followSection(names[i], spec))
+	}
+	for name, settings := range s.changes.addedDisks() {
+		if d := s.find(name); d != nil {
+			spec := fresh.ParseDisk(name, settings)
+			s.placeSocket(&spec)
+			failures = append(failures, s.followSpec(d, spec))
+		}
+	}
+	for _, d := range s.list() {
+		d.permanent.Store(s.changes.isPermanent(d.name))
+	}
+	return errors.Join(append(failures, s.changes.store())...)
+}
+
+// dropSection removes a disk whose section is gone, unless that may only have a wrong header.
+func (s *Sidecar) dropSection(d *Disk, wrongHeader bool) error {
+	if wrongHeader && !isPlaceholder(d.name) {
+		return nil
+	}
+	if err := d.checkUnused(); err != nil {
+		return control.CodeInUse.Errorf("the section of the disk %s is gone, but a VM is using the disk, so it stays; detach it, and reload again", d.name)
+	}
+	s.retire(d)
+	d.log.Info("disk removed")
+	s.api.Publish(control.EventRemoved, d.name)
+	return nil
+}
+
+func (s *Sidecar) followSection(name string, spec DiskSpec) error {
+	d := s.find(name)
+	if d != nil && d.added.Load() && !s.changes.isAdded(name) {
+		return control.CodeBusy.Errorf("the API is adding a disk called %s; reload again when that is done", name)
+	}
+	if d != nil && d.added.Load() && spec.Err == nil && !s.changes.replaces(name, &spec) && spec.volume() != d.spec.volume() {
+		return control.CodeConflict.Errorf("the section %s names another volume than the disk that was added under that name; remove that disk, or rename the section", name)
+	}
+	switch served := s.changes.follow(name, &spec); {
+	case !served:
+		return spec.Err
+	case d != nil:
+		return s.followSpec(d, spec)
+	case spec.Name == "": // it has ended, and the process is about to
+		return nil
+	}
+	if len(s.list()) >= MaxDisks {
+		return errTooMany
+	}
+	if err := socketConflict(s.list(), &spec); err != nil {
+		return err
+	}
+	s.launch(s.newDisk(spec, false))
+	s.api.Publish(control.EventAdded, name)
+	return spec.Err
+}
+
+// followSpec applies what can change in a running disk, and starts one afresh that is not running.
+func (s *Sidecar) followSpec(d *Disk, spec DiskSpec) error {
+	added, running := s.changes.isAdded(d.name), d.storage.Load() != nil
+	d.added.Store(added)
+	switch {
+	case spec.Err != nil && (running || d.spec.Err == nil):
+		return spec.Err
+	case running || d.single():
+		d.settings.Store(&spec.Settings)
+		return d.apply(reading{spec.Values, spec.Targets})
+	case d.spec.sameAs(&spec):
+		return nil
+	}
+	others := slices.DeleteFunc(s.list(), func(other *Disk) bool { return other == d })
+	if err := socketConflict(others, &spec); err != nil {
+		return cmp.Or(spec.Err, err)
+	}
+	s.retire(d)
+	s.launch(s.newDisk(spec, added))
+	s.api.Publish(control.EventChanged, d.name)
+	return spec.Err
 }
 
 func (d *Disk) apply(fresh reading) error {
@@ -90,9 +213,7 @@ func (d *Disk) apply(fresh reading) error {
 		switch value := fresh.values[name]; {
 		case name == "target" && d.onlyPathsDiffer(fresh):
 			change.AddPaths, remove = d.pathChanges(fresh.urls)
-		case value == d.applied.values[name]:
-		case name == "log-level":
-			change.LogLevel, live = value, append(live, name)
+		case value == d.applied.values[name], name == "log-level":
 		case throttle.IsKind(name):
 			if value == "" {
 				value = "off"
@@ -102,8 +223,11 @@ func (d *Disk) apply(fresh reading) error {
 			needRestart = append(needRestart, name)
 		}
 	}
-	if err := d.change(change); err != nil {
+	if _, err := d.change(change, false); err != nil {
 		return err
+	}
+	if len(live)+len(change.AddPaths)+len(remove) > 0 {
+		d.sidecar.api.Publish(control.EventChanged, d.name)
 	}
 	for _, name := range live {
 		d.applied.values[name] = fresh.values[name]
@@ -114,8 +238,9 @@ func (d *Disk) apply(fresh reading) error {
 	if !d.onlyPathsDiffer(fresh) {
 		return nil
 	}
+	d.sidecar.changes.forgetPaths(d.name, append(missingFrom(d.applied.urls, fresh.urls), missingFrom(fresh.urls, d.applied.urls)...))
 	// Paths go in a step of their own, which fails while no other path works.
-	if err := d.change(control.Change{RemovePaths: remove}); err != nil {
+	if _, err := d.change(control.Change{RemovePaths: remove}, false); err != nil {
 		d.applied.urls = append(d.applied.urls, missingFrom(d.applied.urls, fresh.urls)...)
 		return fmt.Errorf("the other edits are applied, but not the removal of %s: %w; then reload again", strings.Join(remove, " and "), err)
 	}

@@ -8,49 +8,53 @@ import (
 	"sync"
 	"time"
 
+	"github.com/coreos/go-systemd/v22/activation"
+	"github.com/coreos/go-systemd/v22/daemon"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/logging"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/rdmaclient"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
 const program = "vhost-blk-rdma"
 
-// Options are the settings of the whole process.
-type Options struct {
-	Version  string
-	Workers  int
-	CPUs     []int // by default, those near the RDMA device
-	Poll     time.Duration
-	RDMA     rdmaclient.Options
-	LogLevel zapcore.Level
-	LogStyle logging.Style
-	Metrics  string // a TCP address, or empty
-
-	Disk DiskSpec
-}
-
-// Configuration is where the settings come from.
-type Configuration interface {
-	// Load reads them afresh. It may hang on a file.
-	Load() (Options, error)
-}
-
 // Sidecar is the serving process.
 type Sidecar struct {
-	config  Configuration
-	options Options // as at the start
+	config     Configuration
+	options    Options // as at the start, with the name and the folder filled in
+	began      time.Time
+	singleName string // of the disk that the flags describe, if they do
 
 	log       *zap.Logger
 	logLevel  zap.AtomicLevel
 	logBuffer *logging.Buffer
-	lastError logging.LastError
+	baseLog   *zap.Logger       // that does not report to lastError
+	lastError logging.LastError // of what belongs to no disk
 
-	rdma  *rdmaclient.Client
-	group func() (*vhostuser.Group, error)
+	rdma      *rdmaclient.Client
+	group     func() (*vhostuser.Group, error)
+	threads   threadBudget
+	activated []*os.File // the sockets that systemd has passed
+	api       *control.API
+	servers   []*control.Server // other than the disks' own
+
+	ctx     context.Context // of the disks
+	running sync.WaitGroup  // of the disks
+
+	// changing is held for each change. Nothing waits for storage with it, and no status needs it.
+	changing sync.Mutex
+	latest   Options // at the last reload
+	changes  changeStore
+	leaving  []*Disk // removed, and perhaps not stopped yet
+	exiting  bool
+
+	mu     sync.Mutex // with changing, to write
+	disks  []*Disk
+	listed chan struct{} // closed once disks has those of the start
 }
 
 // Run serves until ctx ends. It reloads the settings at each signal from hangups.
@@ -59,18 +63,67 @@ func Run(ctx context.Context, config Configuration, hangups <-chan os.Signal) er
 	if err != nil {
 		return err
 	}
-	s := &Sidecar{config: config, options: o, logLevel: zap.NewAtomicLevelAt(o.LogLevel)}
+	s := &Sidecar{config: config, options: o, latest: o, began: time.Now(), listed: make(chan struct{}), logLevel: zap.NewAtomicLevelAt(o.LogLevel)}
 	s.logBuffer = logging.NewBuffer(logging.Stderr(), o.LogStyle)
 	defer s.logBuffer.Close(logging.Patience)
-	s.log = s.lastError.Watch(logging.New(s.logBuffer, o.LogStyle, s.logLevel))
+	s.baseLog = logging.New(s.logBuffer, o.LogStyle, s.logLevel)
+	s.log = s.lastError.Watch(s.baseLog)
 
 	o.RDMA.Logger = s.log
 	if s.rdma, err = rdmaclient.New(o.RDMA); err != nil {
 		return usage.Wrap(err)
 	}
 	defer s.rdma.Close()
-	s.group = sync.OnceValues(s.newGroup)
-	return s.newDisk(o.Disk).run(ctx, hangups)
+	s.group, s.api, s.activated = sync.OnceValues(s.newGroup), control.NewAPI(s), activation.Files(true)
+	if len(o.CPUs) > 0 {
+		if _, err := s.group(); err != nil {
+			return usage.Wrap(err)
+		}
+	}
+
+	// The disks end after ctx does, so that the next process finds the changes as exit leaves them.
+	var stop context.CancelFunc
+	s.ctx, stop = context.WithCancel(context.WithoutCancel(ctx))
+	defer func() {
+		stop()
+		s.running.Wait()
+		for _, server := range s.servers {
+			server.Close()
+		}
+	}()
+	start := s.startSections
+	if o.single() {
+		start = s.startSingle
+	}
+	ended, err := start(ctx)
+	if err != nil {
+		s.exit(false)
+		return err
+	}
+	for {
+		select {
+		case <-hangups:
+			_ = s.Change(control.SidecarChange{Reload: true}) // it logs its errors
+		case err := <-ended:
+			s.exit(false)
+			return err
+		case <-ctx.Done():
+			notify(daemon.SdNotifyStopping)
+			s.exit(true)
+			return nil
+		}
+	}
+}
+
+// exit refuses further changes. An orderly one forgets those that only a crash keeps.
+func (s *Sidecar) exit(orderly bool) {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	if s.exiting = true; orderly {
+		if err := s.changes.endProcess(); err != nil {
+			s.log.Warn("run-time changes may outlast this restart", zap.Error(err))
+		}
+	}
 }
 
 // newGroup is called when the first disk has reached its storage, and so the RDMA device.

@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 
-	"github.com/coreos/go-systemd/v22/activation"
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
@@ -22,6 +22,10 @@ type SocketSpec struct {
 	FD    int // of an inherited socket, or -1
 	Group string
 	Mode  os.FileMode
+	// PeerPIDFile, if set, names the only process that may connect.
+	PeerPIDFile string
+
+	inherited *os.File
 }
 
 // endpoint is a listening socket, or one that is connected already.
@@ -38,49 +42,91 @@ func (e endpoint) Close() error {
 	return e.conn.Close()
 }
 
-func (f SocketSpec) open() (endpoint, error) {
-	activated := activation.Files(true)
-	switch {
-	case f.FD >= 0 && f.Path != "":
-		return endpoint{}, usage.Errorf("give --socket-path or --fd, not both")
-	case f.FD >= 0:
-		return f.inherit(os.NewFile(uintptr(f.FD), "descriptor "+strconv.Itoa(f.FD)))
-	case len(activated) > 1:
-		return endpoint{}, usage.Errorf("systemd passed %d sockets, and one disk takes one; keep one ListenStream line", len(activated))
-	case len(activated) == 1:
-		return f.inherit(activated[0])
-	case f.Path == "":
-		return endpoint{}, usage.Errorf("say where the VM connects with --socket-path PATH; see %s --help", program)
+func (f SocketSpec) sameAs(other SocketSpec) bool {
+	place := func(path string) string {
+		dir, _ := filepath.Abs(filepath.Dir(path))
+		if real, err := filepath.EvalSymlinks(dir); err == nil {
+			dir = real
+		}
+		return filepath.Join(dir, filepath.Base(path))
 	}
-	listener, err := vhostuser.Listen(f.Path, vhostuser.ListenOptions{Mode: f.Mode, Group: f.Group})
-	return endpoint{listener: listener, path: f.Path}, err
+	return f.Path != "" && other.Path != "" && filepath.Base(f.Path) == filepath.Base(other.Path) && place(f.Path) == place(other.Path)
 }
 
-// inherit takes over a socket, whose file stays when we exit.
-func (f SocketSpec) inherit(file *os.File) (e endpoint, err error) {
-	fd := int(file.Fd())
-	name, _ := unix.Getsockname(fd)
+// inheritOnly settles where the VM of a sidecar's only disk connects. The path is empty for
+// an inherited socket that has none of its own.
+func (f SocketSpec) inheritOnly(activated []*os.File) (SocketSpec, error) {
+	switch {
+	case f.FD >= 0 && f.Path != "":
+		return f, usage.Errorf("give --socket-path or --fd, not both")
+	case f.FD >= 0:
+		f.inherited = os.NewFile(uintptr(f.FD), "descriptor "+strconv.Itoa(f.FD))
+	case len(activated) > 1:
+		return f, usage.Errorf("systemd passed %d sockets, and one disk takes one; keep one ListenStream line", len(activated))
+	case len(activated) == 1:
+		f.inherited = activated[0]
+	case f.Path == "":
+		return f, usage.Errorf("say where the VM connects with --socket-path PATH; see %s --help", program)
+	default:
+		return f, nil
+	}
+	path, listening, err := inspectSocket(f.inherited)
+	if err == nil && f.Path != "" && f.Path != path {
+		err = usage.Errorf("systemd passed the socket %s, and --socket-path names %s; drop that setting", path, f.Path)
+	}
+	// The name of a connected socket is that of a listener, which may serve other disks too.
+	if f.Path = path; !listening {
+		f.Path = ""
+	}
+	return f, err
+}
+
+// inheritByPath takes the listening socket that has the disk's path, if systemd has passed one.
+func (f *SocketSpec) inheritByPath(activated []*os.File) {
+	for _, file := range activated {
+		if path, listening, _ := inspectSocket(file); listening && f.sameAs(SocketSpec{Path: path}) {
+			f.inherited = file
+		}
+	}
+}
+
+func inspectSocket(file *os.File) (path string, listening bool, err error) {
+	raw, err := file.SyscallConn()
+	var name unix.Sockaddr
+	var kind, accepts int
+	if err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			name, _ = unix.Getsockname(int(fd))
+			kind, _ = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_TYPE)
+			accepts, _ = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ACCEPTCONN)
+		})
+	}
 	address, local := name.(*unix.SockaddrUnix)
-	if kind, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TYPE); !local || kind != unix.SOCK_STREAM {
-		return e, fmt.Errorf("%s is not a Unix stream socket; pass one, or use --socket-path", file.Name())
+	if !local || kind != unix.SOCK_STREAM {
+		return "", false, fmt.Errorf("%s is not a Unix stream socket; pass one, or use --socket-path", file.Name())
 	}
-	defer file.Close()
 	if !strings.HasPrefix(address.Name, "@") {
-		e.path = address.Name
+		path = address.Name
 	}
-	if f.Path != "" && f.Path != e.path {
-		return e, usage.Errorf("systemd passed the socket %s, and --socket-path names %s; drop that setting", e.path, f.Path)
+	return path, accepts != 0, nil
+}
+
+// open leaves an inherited listener open, for a disk that is added again. Its file stays when we exit.
+func (f SocketSpec) open() (e endpoint, err error) {
+	e.path = f.Path
+	if f.inherited == nil {
+		e.listener, err = vhostuser.Listen(f.Path, vhostuser.ListenOptions{Mode: f.Mode, Group: f.Group})
+		return e, err
 	}
-	if listening, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ACCEPTCONN); listening == 0 {
-		// Its name, if any, is that of a listener which may serve other disks too.
-		e.path = ""
-		e.conn, err = net.FileConn(file)
+	if _, listening, _ := inspectSocket(f.inherited); !listening {
+		defer f.inherited.Close()
+		e.conn, err = net.FileConn(f.inherited)
 		return e, err
 	}
 	if err := f.permit(e.path); err != nil {
 		return e, err
 	}
-	e.listener, err = net.FileListener(file)
+	e.listener, err = net.FileListener(f.inherited)
 	return e, err
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -43,7 +42,7 @@ func (f *fabric) claimState(ctx context.Context, socket string, handover time.Du
 		return lock(o.StateFile)
 	}
 
-	dir, err := makeFolder(f.stateDir)
+	dir, err := makeFolder(f.stateDir, 0o700)
 	if err != nil {
 		return fmt.Errorf("--state-dir: %w; name a folder that this user can write", err)
 	}
@@ -94,59 +93,4 @@ func moveState(from, to string) (moved bool, err error) {
 		return false, err
 	}
 	return moved, replace(from, func(draft string) error { return os.Symlink(to, draft) })
-}
-
-// replace durably puts what create makes in the place of path.
-func replace(path string, create func(draft string) error) error {
-	draft := path + ".new"
-	_ = os.Remove(draft)
-	err := create(draft)
-	if err == nil {
-		err = os.Rename(draft, path)
-	}
-	if err != nil {
-		_ = os.Remove(draft)
-		return err
-	}
-	return syncFolder(filepath.Dir(path))
-}
-
-func copyFile(path string, source *os.File) error {
-	if info, err := source.Stat(); err != nil || !info.Mode().IsRegular() {
-		return errors.New("it is not a regular file")
-	}
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(file, source)
-	return errors.Join(err, file.Sync(), file.Close())
-}
-
-// makeFolder returns the absolute path of a folder, which it creates if its parent exists.
-func makeFolder(path string) (string, error) {
-	path, err := filepath.Abs(path)
-	if err == nil {
-		err = os.Mkdir(path, 0o700)
-	}
-	if errors.Is(err, fs.ErrExist) {
-		return path, nil
-	} else if err != nil {
-		return "", err
-	}
-	return path, syncFolder(filepath.Dir(path))
-}
-
-func syncFolder(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
-}
-
-func sameFile(a, b string) bool {
-	first, errA := os.Stat(a)
-	second, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(first, second)
 }

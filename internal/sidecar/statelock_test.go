@@ -35,7 +35,7 @@ func TestOneProcessAtATimeHasTheStateFile(t *testing.T) {
 	u, _ := nvmeof.Parse("nvme+tcp://127.0.0.1:1/a")
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
-	if err := Run(ctx, fixed{Workers: 1, Disk: DiskSpec{Socket: SocketSpec{Path: socket, FD: -1}, Targets: []nvmeof.URL{u}}}, nil); !errors.Is(err, ctx.Err()) {
+	if err := Run(ctx, fixed{Workers: 1, Disks: []DiskSpec{{Socket: SocketSpec{Path: socket, FD: -1}, Targets: []nvmeof.URL{u}}}}, nil); !errors.Is(err, ctx.Err()) {
 		t.Errorf("a sidecar that was stopped while it waited: %v", err)
 	}
 	if _, err := os.Stat(state); err == nil {

@@ -2,22 +2,75 @@ package sidecar
 
 import (
 	"encoding/json"
+	"maps"
+	"os"
+	"strings"
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/meter"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/throttle"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
-// Status implements [control.Sidecar].
+// Info implements [control.Sidecar].
+func (s *Sidecar) Info() control.SidecarInfo {
+	return control.SidecarInfo{
+		Name: s.options.Name, PID: os.Getpid(), Version: s.options.Version, LogLevel: s.logLevel.String(),
+		Disks: len(s.list()), MaxDisks: MaxDisks,
+	}
+}
+
+// Disks implements [control.Sidecar].
+func (s *Sidecar) Disks() (disks []control.DiskInfo) {
+	for _, d := range s.list() {
+		disks = append(disks, d.info())
+	}
+	return disks
+}
+
+// Disk implements [control.Sidecar].
+func (s *Sidecar) Disk(name string) (control.DiskInfo, error) {
+	if d := s.find(name); d != nil {
+		return d.info(), nil
+	}
+	return control.DiskInfo{}, notFound(name)
+}
+
+func (s *Sidecar) statuses() (all []control.Status) {
+	for _, d := range s.list() {
+		all = append(all, d.Status())
+	}
+	return all
+}
+
+func (d *Disk) info() control.DiskInfo {
+	info := control.DiskInfo{
+		Name: d.name, Socket: d.path, Origin: control.OriginSettings, Permanent: d.permanent.Load(),
+		Settings: control.Settings{}, Status: d.Status(),
+	}
+	if maps.Copy(info.Settings, *d.settings.Load()); d.added.Load() {
+		info.Origin = control.OriginAPI
+	}
+	return info
+}
+
+// Status implements [control.ServedDisk].
 func (d *Disk) Status() control.Status {
 	s, throttled := d.sidecar, d.throttle.Stats()
 	status := control.Status{
-		State: control.StateLive, Version: s.options.Version, LastError: control.NewLastError(s.lastError.Get()),
+		Name: d.name, Socket: d.path, State: control.StateLive, LastError: control.NewLastError(d.lastError.Get()),
+		PID: os.Getpid(), Version: s.options.Version, UptimeSeconds: time.Since(s.began).Seconds(),
 		LogLevel: s.logLevel.String(), LogLinesDropped: s.logBuffer.Dropped(),
 		Limits: map[string]throttle.Limit{}, Throttled: throttled.Delayed, ThrottledNow: throttled.Waiting,
+	}
+	if !d.single() {
+		status.Sidecar = s.options.Name
+	}
+	if shared := control.NewLastError(s.lastError.Get()); shared.UnixSeconds > status.LastError.UnixSeconds {
+		status.LastError = shared
 	}
 	for kind, limit := range d.throttle.Limits() {
 		if limit.Rate > 0 {
@@ -30,21 +83,32 @@ func (d *Disk) Status() control.Status {
 	d.describe(&status, d.meter.Latencies())
 	status.SetOldest(d.meter.Oldest())
 	status.SetIncidents(d.meter.Incidents())
+	status.Complete()
 	return status
 }
 
 // describe fills in what the storage and the server know.
 func (d *Disk) describe(status *control.Status, latencies *meter.Latencies) {
 	status.Target, status.FrontEnd.State = d.spec.target(), vhostuser.StateWaiting
-	if d.fabric != nil {
-		d.fabric.describe(status)
+	st := d.storage.Load()
+	if st == nil {
+		status.State = control.StateConnecting
+		if err := d.failure.Load(); err != nil {
+			if status.StartError = strings.ReplaceAll((*err).Error(), "\n", "; "); usage.Is(*err) || !onFabric(d.spec.Targets) {
+				status.State = control.StateFailed
+			}
+		}
+		return
 	}
-	server := d.server.Load()
+	if st.fabric != nil {
+		st.fabric.describe(status)
+	}
+	server := st.server.Load()
 	if server == nil {
 		status.State = control.StateConnecting
 		return
 	}
-	info, stats := d.device.Info(), server.Stats()
+	info, stats := st.device.Info(), server.Stats()
 	status.Disk = control.Disk{
 		Size: info.Size, BlockSize: info.BlockSize, ReadOnly: info.ReadOnly || d.spec.ReadOnly,
 		Serial: d.spec.Serial, Identity: info.Identity,
@@ -57,7 +121,7 @@ func (d *Disk) describe(status *control.Status, latencies *meter.Latencies) {
 	if stats.Problem != "" {
 		status.FrontEnd.ProblemSeconds = time.Since(stats.ProblemSince).Seconds()
 	}
-	if d.fabric == nil {
+	if st.fabric == nil {
 		status.Writer = d.localWriter(stats.Rings > 0)
 	}
 	status.Invalid, status.Replayed, status.InFlight = stats.Invalid, stats.Replayed, stats.InFlight

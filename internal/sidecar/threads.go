@@ -3,6 +3,7 @@ package sidecar
 import (
 	"fmt"
 	"runtime"
+	"sync"
 
 	"go.uber.org/zap"
 
@@ -21,10 +22,28 @@ const (
 	ampleThreads = 512
 )
 
-// fileThreads returns how many system calls each worker may have under way on a
+// threadBudget shares what a limit on threads allows among the file disks.
+type threadBudget struct {
+	mu    sync.Mutex
+	taken int // for their system calls
+}
+
+// takeForFile returns how many system calls each worker may have under way on a
 // file. Each takes a thread, and Go crashes if a limit denies it one.
-func fileThreads(workers int, log *zap.Logger) (int, error) {
-	needed := func(procs, each int) int { return runtimeThreads + waitingThreads + procs + workers*(1+each) }
+func (b *threadBudget) takeForFile(workers int, log *zap.Logger) (each int, giveBack func(), err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	each, err = b.share(workers, log)
+	b.taken += workers * each
+	return each, func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.taken -= workers * each
+	}, err
+}
+
+func (b *threadBudget) share(workers int, log *zap.Logger) (int, error) {
+	needed := func(procs, each int) int { return runtimeThreads + waitingThreads + b.taken + procs + workers*(1+each) }
 	// Lowered first: on a large host, one garbage collection starts dozens of threads.
 	procs := workers + 2
 	usual := runtime.GOMAXPROCS(procs)

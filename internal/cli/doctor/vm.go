@@ -25,7 +25,9 @@ func VM(ctx context.Context, vm qemu.Facts, sockets []string, ask AskBackend) []
 	}
 	for _, disk := range vm.Disks {
 		findings = append(findings, within("disk "+disk.Name, vmReconnect(vm, disk))...)
-		if disk.Socket != "" {
+		if disk.Hooked && !vm.Running {
+			findings = append(findings, within("disk "+disk.Name, Finding{Name: "sidecar", Level: Info, Detail: "libvirt's hook starts it with the domain"})...)
+		} else if disk.Socket != "" {
 			findings = append(findings, within("disk "+disk.Name, vmSocket(ctx, vm, disk, ask)...)...)
 		}
 	}

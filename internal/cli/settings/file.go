@@ -31,12 +31,18 @@ type entry struct {
 	quoted     bool // the value stood in quotes
 }
 
-func readFile(path string) ([]entry, error) {
+// file is a settings file: the keys above the sections, and then those.
+type file struct {
+	entries  []entry
+	sections []Section
+}
+
+func readFile(path string) (file, error) {
 	data, err := readLimited(path)
 	if failure := new(fs.PathError); errors.As(err, &failure) {
-		return nil, fmt.Errorf("cannot read the settings file %s: %w; check the path and its permissions", path, failure.Err)
+		return file{}, fmt.Errorf("cannot read the settings file %s: %w; check the path and its permissions", path, failure.Err)
 	} else if err != nil {
-		return nil, err
+		return file{}, err
 	}
 	return parse(path, data)
 }
@@ -60,31 +66,43 @@ func readLimited(path string) ([]byte, error) {
 	return data, err
 }
 
-func parse(name string, data []byte) ([]entry, error) {
+// parse blames a bad line in a section on that section alone.
+func parse(name string, data []byte) (f file, err error) {
 	// A byte-order mark chooses the encoding. Without one, bytes stay as they
 	// are, since file names need not be UTF-8.
-	data, _, err := transform.Bytes(textunicode.BOMOverride(encoding.Nop.NewDecoder()), data)
+	data, _, err = transform.Bytes(textunicode.BOMOverride(encoding.Nop.NewDecoder()), data)
 	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimRight(string(data), "\x1a"))
 	if err != nil || strings.ContainsRune(text, 0) {
-		return nil, fmt.Errorf("%s is not a text file; save it as UTF-8", name)
+		return f, fmt.Errorf("%s is not a text file; save it as UTF-8", name)
 	}
-	var entries []entry
 	size := 0
 	for i, line := range strings.Split(text, "\n") {
 		if line = trim(line); line == "" || line[0] == '#' || line[0] == ';' {
 			continue
 		}
 		if size += len(line); size > maxSettings {
-			return nil, fmt.Errorf("%s:%d: the settings come to over 64 KiB; check that this is the right file", name, i+1)
+			return f, fmt.Errorf("%s:%d: the settings come to over 64 KiB; check that this is the right file", name, i+1)
+		}
+		where := fmt.Sprintf("%s:%d", name, i+1)
+		if line[0] == '[' {
+			f.sections = append(f.sections, parseHeader(line, where))
+			continue
 		}
 		e, err := parseLine(line)
-		e.where = fmt.Sprintf("%s:%d", name, i+1)
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", e.where, err)
+		if e.where = where; err != nil {
+			err = fmt.Errorf("%s: %w", where, err)
 		}
-		entries = append(entries, e)
+		switch n := len(f.sections); {
+		case n > 0:
+			f.sections[n-1].add(e, err)
+		case err != nil:
+			return f, err
+		default:
+			f.entries = append(f.entries, e)
+		}
 	}
-	return entries, nil
+	f.sections = refuseDuplicates(f.sections)
+	return f, nil
 }
 
 // blank includes the invisible characters that come with pasted text.
@@ -95,9 +113,6 @@ func trim(s string) string { return strings.TrimFunc(s, blank) }
 // parseLine takes "key = value", and the same as a shell, YAML or a command line
 // would have it.
 func parseLine(line string) (e entry, err error) {
-	if line[0] == '[' {
-		return e, errors.New("a settings file has no sections; give each disk its own file of key = value lines")
-	}
 	if rest, ok := strings.CutPrefix(line, "export"); ok && strings.TrimLeftFunc(rest, blank) != rest {
 		line = trim(rest)
 	}

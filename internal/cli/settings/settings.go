@@ -1,10 +1,11 @@
 // Package settings fills in flags from the environment and from a settings file.
 //
 // A flag on the command line beats a variable, which beats the file. A list is
-// taken whole from the first of these that has it.
+// taken whole from the first of these that has it. A [Section] of the file beats all three.
 package settings
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -31,27 +32,43 @@ func Variable(flag string) string {
 	return Prefix + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
 }
 
+// Source is the environment and the settings file, as they were at one time.
+type Source struct {
+	variables []entry
+	file      file
+}
+
 // Load sets the flags that the command line left alone, from environ (as
 // os.Environ gives it) and then from the file that [FileFlag] names, if any.
-func Load(fs *pflag.FlagSet, environ []string) error {
-	variables, err := fromEnvironment(fs, environ)
-	if err == nil {
-		err = apply(fs, variables, Variable)
+func Load(fs *pflag.FlagSet, environ []string) (s Source, err error) {
+	if s.variables, err = fromEnvironment(fs, environ); err != nil {
+		return s, err
 	}
-	if err != nil {
-		return err
+	if err := apply(fs, s.variables, Variable); err != nil {
+		return s, err
 	}
-	file := fs.Lookup(FileFlag)
-	if file == nil || !file.Changed {
-		return nil
+	name := fs.Lookup(FileFlag)
+	if name == nil || !name.Changed {
+		return s, nil
 	}
-	if file.Value.String() == "" {
-		return fmt.Errorf("--%s needs the name of a file", FileFlag)
+	if name.Value.String() == "" {
+		return s, fmt.Errorf("--%s needs the name of a file", FileFlag)
 	}
-	entries, err := readFile(file.Value.String())
-	if err != nil {
-		return err
+	if s.file, err = readFile(name.Value.String()); err != nil {
+		return s, err
 	}
+	return s, applyFile(fs, s.file.entries)
+}
+
+// Fill does to another set of the same flags what Load did.
+func (s Source) Fill(fs *pflag.FlagSet) error {
+	return cmp.Or(apply(fs, s.variables, Variable), applyFile(fs, s.file.entries))
+}
+
+// Sections are those of the file, in its order.
+func (s Source) Sections() []Section { return s.file.sections }
+
+func applyFile(fs *pflag.FlagSet, entries []entry) error {
 	for _, e := range entries {
 		if flagName(e.key) == FileFlag {
 			return fmt.Errorf("%s: one settings file cannot name another; copy its lines here", e.where)

@@ -31,7 +31,7 @@ func load(t *testing.T, file string, environ []string, args ...string) (string, 
 	if err := fs.Parse(args); err != nil {
 		t.Fatal(err)
 	}
-	err := Load(fs, append([]string{"HOME=/", Prefix + "VERSION=1.2", Prefix + "CONFIG=d.conf"}, environ...))
+	_, err := Load(fs, append([]string{"HOME=/", Prefix + "VERSION=1.2", Prefix + "CONFIG=d.conf"}, environ...))
 	return fmt.Sprintf("%s|%s|%q|%t|%d|%v", *socket, *serial, *targets, *readOnly, *workers, budget), err
 }
 
@@ -117,7 +117,6 @@ func TestErrors(t *testing.T) {
 		`serial = "a`:                           `d.conf:1: the closing " is missing`,
 		`target = "a" "b"`:                      "d.conf:1: text follows the closing quote",
 		`--serial a \`:                          "d.conf:1: a line cannot be continued",
-		"[disk]":                                "d.conf:1: a settings file has no sections",
 		"= 1":                                   "d.conf:1: the key is missing",
 		"nvme+rdma://h/nqn":                     "d.conf:1: a URL needs its key",
 		"config = other.conf":                   "d.conf:1: one settings file cannot name another",
@@ -213,7 +212,7 @@ func FuzzParse(f *testing.F) {
 	f.Add([]byte("export \u200b\nexport x\u00a0'"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		entries, _ := parse("f", data)
-		for _, e := range entries {
+		for _, e := range entries.entries {
 			if e.key == "" || strings.ContainsAny(e.value, "\r\n\x00") {
 				t.Errorf("entry %+v", e)
 			}

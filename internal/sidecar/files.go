@@ -1,0 +1,68 @@
+package sidecar
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// replace durably puts what create makes in the place of path.
+func replace(path string, create func(draft string) error) error {
+	draft := path + ".new"
+	_ = os.Remove(draft)
+	err := create(draft)
+	if err == nil {
+		err = os.Rename(draft, path)
+	}
+	if err != nil {
+		_ = os.Remove(draft)
+		return err
+	}
+	return syncFolder(filepath.Dir(path))
+}
+
+func copyFile(path string, source *os.File) error {
+	if info, err := source.Stat(); err != nil || !info.Mode().IsRegular() {
+		return errors.New("it is not a regular file")
+	}
+	return createFile(path, source)
+}
+
+func createFile(path string, source io.Reader) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(file, source)
+	return errors.Join(err, file.Sync(), file.Close())
+}
+
+// makeFolder returns the absolute path of a folder, which it creates if its parent exists.
+func makeFolder(path string, mode os.FileMode) (string, error) {
+	path, err := filepath.Abs(path)
+	if err == nil {
+		err = os.Mkdir(path, mode)
+	}
+	if errors.Is(err, fs.ErrExist) {
+		return path, nil
+	} else if err != nil {
+		return "", err
+	}
+	return path, syncFolder(filepath.Dir(path))
+}
+
+func syncFolder(path string) error {
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}
+
+func sameFile(a, b string) bool {
+	first, errA := os.Stat(a)
+	second, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(first, second)
+}
