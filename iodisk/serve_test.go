@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/backendtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/servetest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/iodisk"
 )
 
@@ -18,7 +18,7 @@ func TestExampleServesAVerifiedLoad(t *testing.T) {
 	must(t, err)
 	defer file.Close()
 	must(t, file.Truncate(mib))
-	backendtest.RunExample(t, Example, func(vm *frontend.VM) {
+	servetest.RunExample(t, Example, func(vm *frontend.VM) {
 		load, err := loadtest.NewVerifier(vm, loadtest.Load{Requests: 1000, Length: mib})
 		must(t, err)
 		_, err = load.Run(t.Context())
@@ -28,11 +28,11 @@ func TestExampleServesAVerifiedLoad(t *testing.T) {
 }
 
 func TestVerifiedLoadWithLargeBlocks(t *testing.T) {
-	store, socket := newMemory(mib), backendtest.Socket(t)
+	store, socket := newMemory(mib), servetest.Socket(t)
 	disk, err := iodisk.New(store, iodisk.Options{Identity: "a", Size: mib, BlockSize: 4096})
 	must(t, err)
-	backendtest.ServeDevice(t, disk, socket)
-	vm := backendtest.Attach(t, socket)
+	servetest.ServeDevice(t, disk, socket)
+	vm := servetest.Attach(t, socket)
 	_, err = loadtest.Verify(t.Context(), vm, loadtest.Load{Requests: 500, Length: mib, PunchEvery: 20})
 	must(t, err)
 	if got := vm.Config().BlockSize; got != 4096 {
@@ -41,13 +41,13 @@ func TestVerifiedLoadWithLargeBlocks(t *testing.T) {
 }
 
 func TestReadOnlyDiskLeavesAWritableStoreAlone(t *testing.T) {
-	store, socket := newMemory(mib), backendtest.Socket(t)
+	store, socket := newMemory(mib), servetest.Socket(t)
 	store.sync = func() error { t.Error("the store was synced"); return nil }
 	copy(store.data, "hello, guest")
 	disk, err := iodisk.NewReadOnly(store, iodisk.Options{Identity: "a", Size: mib})
 	must(t, err)
-	backendtest.ServeDevice(t, disk, socket)
-	vm, sector := backendtest.Attach(t, socket), make([]byte, 512)
+	servetest.ServeDevice(t, disk, socket)
+	vm, sector := servetest.Attach(t, socket), make([]byte, 512)
 	if _, err := vm.WriteAt(sector, 0); err == nil || !vm.Config().ReadOnly {
 		t.Errorf("a write gave %v on %+v", err, vm.Config())
 	}
@@ -58,14 +58,14 @@ func TestReadOnlyDiskLeavesAWritableStoreAlone(t *testing.T) {
 }
 
 func TestRunningVMGetsOnlyItsOwnDiskBack(t *testing.T) {
-	store, socket := newMemory(mib), backendtest.Socket(t)
+	store, socket := newMemory(mib), servetest.Socket(t)
 	serve := func(identity string) (stop func()) {
 		disk, err := iodisk.New(store, iodisk.Options{Identity: identity, Size: mib})
 		must(t, err)
-		return backendtest.ServeDevice(t, disk, socket)
+		return servetest.ServeDevice(t, disk, socket)
 	}
 	stop := serve("a")
-	vm := backendtest.Attach(t, socket)
+	vm := servetest.Attach(t, socket)
 	must(t, vm.Flush())
 
 	stop()

@@ -15,10 +15,10 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/statelock"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/backendtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/memtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/servetest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvmedisk"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/rdmaclient"
@@ -103,9 +103,9 @@ func (s *target) stateIsLocked() bool {
 }
 
 func serve(t *testing.T, disk *nvmedisk.Disk) (vm *frontend.VM, stop func()) {
-	socket := backendtest.Socket(t)
-	stop = backendtest.ServeDevice(t, disk, socket)
-	return backendtest.Attach(t, socket), stop
+	socket := servetest.Socket(t)
+	stop = servetest.ServeDevice(t, disk, socket)
+	return servetest.Attach(t, socket), stop
 }
 
 func verify(t *testing.T, vm *frontend.VM, requests uint64, volume io.ReaderAt) {
@@ -122,7 +122,7 @@ func TestExampleServesOverTCP(t *testing.T) {
 	s := newTarget(t)
 	t.Chdir(filepath.Dir(s.state))
 	t.Setenv("DISK_URLS", strings.Join(s.urls, " "))
-	backendtest.RunExample(t, Example, func(vm *frontend.VM) {
+	servetest.RunExample(t, Example, func(vm *frontend.VM) {
 		verify(t, vm, 300, s)
 		if lock := openVolumeLock(); os.Remove(lock) != nil || !s.reserved() {
 			t.Errorf("the defaults took the lock %q; a reservation: %v", lock, s.reserved())

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/backendtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/servetest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvmedisk"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/rdmaclient"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
@@ -17,7 +17,7 @@ func TestLabExampleServesOverRDMA(t *testing.T) {
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	t.Chdir(rig.Dir(t))
 	t.Setenv("DISK_URLS", target.Port.URLByID(target.Namespace))
-	backendtest.RunExample(t, Example, func(vm *frontend.VM) { verify(t, vm, 30, target.Namespace) })
+	servetest.RunExample(t, Example, func(vm *frontend.VM) { verify(t, vm, 30, target.Namespace) })
 }
 
 func TestLabGuestMemoryIsRegisteredUntilClose(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/backendtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/servetest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
@@ -75,13 +75,13 @@ func serveAsReleased(ctx context.Context, disk ramDisk, socket string) error {
 }
 
 func TestProgramForTheLastReleaseStillServes(t *testing.T) {
-	disk, socket := make(ramDisk, 1<<20), backendtest.Socket(t)
+	disk, socket := make(ramDisk, 1<<20), servetest.Socket(t)
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
 	served := make(chan error, 1)
 	go func() { served <- serveAsReleased(ctx, disk, socket) }()
 
-	vm := backendtest.Attach(t, socket)
+	vm := servetest.Attach(t, socket)
 	if serial, err := vm.Serial(); serial != "ram0" {
 		t.Errorf("the serial number is %q: %v", serial, err)
 	}

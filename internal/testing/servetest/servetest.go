@@ -1,4 +1,5 @@
-package backendtest
+// Package servetest serves a device, or runs an example that does, and attaches a VM to it.
+package servetest
 
 import (
 	"context"
