@@ -3,6 +3,7 @@ package rig
 import (
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -47,6 +48,28 @@ type Terminal struct {
 // fails the test.
 func NewTerminal(t testing.TB) *Terminal {
 	t.Helper()
+	return newTerminal(t)
+}
+
+// NewHostTerminal is NewTerminal on a hypervisor of its own, as far as a sidecar
+// can tell: it has its own name, machine ID and volume locks, and the host NQN
+// nqn.2026-01.com.example:NAME. It needs the lab.
+func NewHostTerminal(t testing.TB, name string) *Terminal {
+	t.Helper()
+	RequireLab(t)
+	term := newTerminal(t, "unshare", "--mount", "--uts")
+	term.Type(fmt.Sprintf(`echo %[1]s > /proc/sys/kernel/hostname
+mount -t tmpfs shm /dev/shm
+mount -t tmpfs nvme /etc/nvme
+echo nqn.2026-01.com.example:%[1]s > /etc/nvme/hostnqn
+echo %[2]x > .machine-id
+mount --bind .machine-id /etc/machine-id`, name, fmt.Sprintf("%16.16s", name)))
+	return term
+}
+
+// newTerminal starts the shell through the command in launcher, if there is one.
+func newTerminal(t testing.TB, launcher ...string) *Terminal {
+	t.Helper()
 	term := &Terminal{Dir: Dir(t), Bin: Dir(t), t: t}
 	orders := filepath.Join(Dir(t), "orders")
 	must(t, syscall.Mkfifo(orders, 0o600))
@@ -54,7 +77,7 @@ func NewTerminal(t testing.TB) *Terminal {
 	must(t, err)
 	t.Cleanup(func() { input.Close() })
 	// In a session of its own, the shell and its jobs are one process group.
-	term.input, term.shell = input, Start(t, "setsid", "bash", "-e", "-o", "pipefail", orders)
+	term.input, term.shell = input, Start(t, "setsid", append(launcher, "bash", "-e", "-o", "pipefail", orders)...)
 	t.Cleanup(func() { _ = syscall.Kill(-term.shell.PID(), syscall.SIGKILL) })
 	term.Type(fmt.Sprintf("cd %q; PATH=%q:$PATH", term.Dir, term.Bin))
 	return term
@@ -94,6 +117,19 @@ func (term *Terminal) Type(commands string) string {
 	return output
 }
 
+// Sidecar stands for the sidecar that a command in the terminal starts on a socket
+// in its folder, and waits until that answers. Its Process is nil.
+func (term *Terminal) Sidecar(socket string) *Sidecar {
+	term.t.Helper()
+	s := NewSidecar(term.t)
+	s.Socket = filepath.Join(term.Dir, socket)
+	Eventually(term.t, s.Socket, func() bool {
+		conn, err := net.Dial("unix", s.Socket+".ctl")
+		return err == nil && conn.Close() == nil
+	})
+	return s
+}
+
 // Page is the command blocks of a page that a test has yet to run.
 type Page struct {
 	term   *Terminal
@@ -121,17 +157,43 @@ func (p *Page) Skip(text string) {
 	p.blocks = p.blocks[1:]
 }
 
+// In makes the page's next blocks run in another terminal, and returns the page.
+func (p *Page) In(term *Terminal) *Page {
+	p.term = term
+	return p
+}
+
 // RunTo runs the blocks up to and including the next that contains text, and
 // returns the output of that one.
 func (p *Page) RunTo(text string) (output string) {
 	p.term.t.Helper()
-	n := 1 + slices.IndexFunc(p.blocks, func(block string) bool { return strings.Contains(block, text) })
-	if n == 0 {
+	return p.term.Type(p.runBefore(text))
+}
+
+// RunToExit is RunTo for a block of one command, which must end with that exit code.
+func (p *Page) RunToExit(text string, code int) (output string) {
+	p.term.t.Helper()
+	return p.term.Type(fmt.Sprintf("code=0; {\n%s} || code=$?; echo exit code $code; [ $code = %d ]", p.runBefore(text), code))
+}
+
+// RepeatUntil is RunTo, but repeats that last block until it prints want.
+func (p *Page) RepeatUntil(text, want string) {
+	p.term.t.Helper()
+	block := p.runBefore(text)
+	Eventually(p.term.t, fmt.Sprintf("%q from %q", want, block), func() bool { return strings.Contains(p.term.Type(block), want) })
+}
+
+// runBefore runs the blocks before the next that contains text, and returns that
+// one for the caller to run.
+func (p *Page) runBefore(text string) (block string) {
+	p.term.t.Helper()
+	n := slices.IndexFunc(p.blocks, func(block string) bool { return strings.Contains(block, text) })
+	if n < 0 {
 		p.term.t.Fatalf("no further block contains %q", text)
 	}
 	for _, block := range p.blocks[:n] {
-		output = p.term.Type(block)
+		p.term.Type(block)
 	}
-	p.blocks = p.blocks[n:]
-	return output
+	block, p.blocks = p.blocks[n], p.blocks[n+1:]
+	return block
 }
