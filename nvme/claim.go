@@ -27,7 +27,7 @@ var errOutdated = errors.New("the VM's needs have changed")
 // claimLoop takes and gives up the right to write: the host's lock, and the target's
 // reservation. Each step looks at both afresh and sends at most one command that
 // changes them, so a lost reply, a reconnect or a crash needs no handling of its own.
-// docs/ownership.md describes the protocol.
+// docs/internals/reservations.md describes the protocol.
 type claimLoop struct {
 	host    *Host
 	sleeper sleeper

@@ -24,7 +24,7 @@ const recordVersion = 1
 // mostRecordBytes is far above what the fences of 64 full queues take.
 const mostRecordBytes = 64 << 20
 
-// record is the disk's durable state, which docs/storage.md describes.
+// record is the disk's durable state, which docs/internals/state-file.md describes.
 type record struct {
 	Version int    `json:"version"`
 	Boot    string `json:"boot_id"`

@@ -71,7 +71,7 @@ func vmVersion(vm qemu.Facts) Finding {
 	case vm.Version.HasReconnectBug():
 		f.Level = Warning
 		f.Detail += " has the reconnect bug: a sidecar that restarts while the VM is paused or rebooting can leave the disk hung"
-		f.Cure = "use QEMU 9.1 or later, or restart sidecars only while the guest runs; docs/lifecycle.md has a workaround"
+		f.Cure = "use QEMU 9.1 or later, or restart sidecars only while the guest runs; docs/qemu.md has a workaround"
 	}
 	return f
 }

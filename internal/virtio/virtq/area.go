@@ -10,7 +10,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
 )
 
-// The inflight area is a stored format, which docs/lifecycle.md describes.
+// The inflight area is a stored format, which docs/internals/inflight-area.md describes.
 const (
 	areaMagic   = "VBRINFLT"
 	areaVersion = 1
