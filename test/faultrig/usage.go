@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"testing"
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
@@ -83,4 +84,10 @@ func (d *Disk) ExpectNoGrowth(before Usage) Usage {
 			d.t.Fatalf("the sidecar grew from %+v to %+v", before, now)
 		}
 	}
+}
+
+// UsageOf is [Disk.Usage] for a sidecar whose VM is not ours.
+func UsageOf(t testing.TB, sidecar *rig.Sidecar) Usage {
+	t.Helper()
+	return (&Disk{Sidecar: sidecar, t: t}).Usage()
 }

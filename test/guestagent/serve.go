@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/exec"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -22,7 +21,7 @@ import (
 var errNoLoad = errors.New("no load is running")
 
 type agent struct {
-	load atomic.Pointer[workload.Load]
+	loads sync.Map // a *workload.Load for each disk's path
 }
 
 // serve answers requests concurrently, so that one that waits for the disk
@@ -89,23 +88,31 @@ func (a *agent) do(r wire.Request, reply *wire.Reply) (err error) {
 	case wire.FileSystem:
 		return workload.FileSystem(r.Options, func(string) {})
 	case wire.StartLoad:
-		if a.load.Load() != nil {
+		if _, running := a.loads.Load(r.Options.Path()); running {
 			return errors.New("a load is running already")
 		}
 		load, err := workload.Start(r.Options)
-		a.load.Store(load)
+		if err == nil {
+			a.loads.Store(r.Options.Path(), load)
+		}
 		return err
 	case wire.StartReader:
 		return workload.StartReader(r.Options)
 	case wire.Progress:
-		if load := a.load.Load(); load != nil {
-			return load.Progress(r.Count)
+		err = errNoLoad
+		for _, load := range a.loads.Range {
+			if err = load.(*workload.Load).Progress(r.Count); err != nil {
+				break
+			}
 		}
-		return errNoLoad
+		return err
 	case wire.StopLoad:
-		if load := a.load.Swap(nil); load != nil {
-			reply.Report, err = load.Stop()
-			return err
+		for path, load := range a.loads.Range {
+			if r.Options.Disk == "" || path == r.Options.Path() {
+				a.loads.Delete(path)
+				reply.Report, err = load.(*workload.Load).Stop()
+				return err
+			}
 		}
 		return errNoLoad
 	}

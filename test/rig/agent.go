@@ -183,7 +183,7 @@ func (a *Agent) StartReader(disk string, offset, length int64) {
 	a.call(wire.Request{Op: wire.StartReader, Options: workload.Options{Disk: disk, Offset: offset, Size: length}})
 }
 
-// WaitProgress waits until the load has done that many more requests.
+// WaitProgress waits until each load has done that many more requests.
 func (a *Agent) WaitProgress(requests uint64) {
 	a.t.Helper()
 	a.call(wire.Request{Op: wire.Progress, Count: requests})
@@ -194,4 +194,10 @@ func (a *Agent) WaitProgress(requests uint64) {
 func (a *Agent) StopLoad() workload.Report {
 	a.t.Helper()
 	return a.call(wire.Request{Op: wire.StopLoad}).Report
+}
+
+// StopLoadOn is StopLoad for a guest that has a load on each of several disks.
+func (a *Agent) StopLoadOn(disk string) workload.Report {
+	a.t.Helper()
+	return a.call(wire.Request{Op: wire.StopLoad, Options: workload.Options{Disk: disk}}).Report
 }

@@ -19,6 +19,7 @@ type Sidecar struct {
 
 	Binary  string
 	Socket  string
+	Config  string   // A settings file with sections, in place of --socket-path.
 	Args    []string // Flags other than --socket-path.
 	Env     []string // Added to the environment.
 	LockDir string   // The test's LockDir. Another folder plays another host.
@@ -42,6 +43,32 @@ func StartSidecar(t testing.TB, args ...string) *Sidecar {
 	return s
 }
 
+// StartSections starts a sidecar with a disk for each target. They are called d0, d1 and
+// so on, and Socket is that of the first.
+func StartSections(t testing.TB, targets []string, args ...string) *Sidecar {
+	t.Helper()
+	s, text := NewSidecar(t, args...), ""
+	for i, target := range targets {
+		text += fmt.Sprintf("[disk d%d]\ntarget = %s\n", i, target)
+	}
+	s.Config = filepath.Join(filepath.Dir(s.Socket), "vm.conf")
+	must(t, os.WriteFile(s.Config, []byte(text), 0o644))
+	s.Socket = s.Disk("d0").Socket
+	s.Start()
+	for i := range targets {
+		disk := s.Disk(fmt.Sprint("d", i))
+		s.await("each disk", func() bool { return Listening(disk.Socket+".ctl") && disk.Status().Number("disk.size") > 0 })
+	}
+	return s
+}
+
+// Disk is a sidecar from StartSections as seen through one of its disks, until it restarts.
+func (s *Sidecar) Disk(name string) *Sidecar {
+	disk := *s
+	disk.Socket = filepath.Join(filepath.Dir(s.Config), "vm-"+name+".sock")
+	return &disk
+}
+
 // Launch starts the process and does not wait for it.
 func (s *Sidecar) Launch() {
 	s.t.Helper()
@@ -57,7 +84,12 @@ func (s *Sidecar) Launch() {
 		argv = append(argv, "setpriv", "--reuid=lab", "--regid=lab", "--clear-groups", "--pdeathsig=keep")
 		env = append(env, "HOME=/home/lab", "USER=lab")
 	}
-	argv = append(append(argv, s.Binary, "--socket-path", s.Socket), s.Args...)
+	if argv = append(argv, s.Binary); s.Config != "" {
+		argv = append(argv, "--config", s.Config, "--socket-dir", filepath.Dir(s.Config))
+	} else {
+		argv = append(argv, "--socket-path", s.Socket)
+	}
+	argv = append(argv, s.Args...)
 	cmd := exec.Command(argv[0], argv[1:]...)
 	cmd.Env = append(append(os.Environ(), env...), s.Env...)
 	s.Process = start(s.t, "the sidecar", cmd)

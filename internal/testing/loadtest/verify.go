@@ -179,7 +179,7 @@ func (v *Verifier) makeSlots() (err error) {
 	v.slots = make([]slot, v.load.Depth*len(v.vm.Queues()))
 	each := len(arena.Data) / len(v.slots) / align * align
 	if need := roundUp(windowSize(v.load.MaxSize), align); each < need {
-		return fmt.Errorf("%d open requests need %d bytes of guest memory each, and have %d: give the frontend.VM more memory", len(v.slots), need, each)
+		return fmt.Errorf("%d open requests need %d bytes of guest memory each, and have %d: give the VM more memory", len(v.slots), need, each)
 	}
 	for i := range v.slots {
 		v.slots[i] = slot{Request: frontend.Request{Tag: i}, queue: v.vm.Queues()[i%len(v.vm.Queues())], window: arena.Slice(i*each, each)}
