@@ -24,6 +24,9 @@ contents:
   - src: dist/stage/usr
     dst: /usr
     type: tree
+  # Not a configuration file: it must go when the program does.
+  - src: dist/stage/etc/libvirt/hooks/qemu.d/vhost-blk-rdma
+    dst: /etc/libvirt/hooks/qemu.d/vhost-blk-rdma
 scripts:
   postinstall: packaging/postinst
   preremove: packaging/prerm

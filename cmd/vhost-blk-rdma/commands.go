@@ -42,6 +42,7 @@ func rootCommand() *cobra.Command {
 		configCommand(),
 		attachCommand(),
 		detachCommand(),
+		hookCommand(),
 		topCommand(),
 		setCommand(),
 		doctorCommand(),

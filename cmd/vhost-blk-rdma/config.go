@@ -22,6 +22,9 @@ const (
 	minMemory = 16 * units.MiB
 	// maxDomainXML is libvirt's own limit on a definition.
 	maxDomainXML = 10 * units.MiB
+
+	inDomain  = "<!-- In <domain>: -->\n"
+	inDevices = "<!-- In <devices>: -->\n"
 )
 
 // configFlags shapes what config prints.
@@ -35,6 +38,9 @@ type configFlags struct {
 	json    bool
 
 	dev, into string
+
+	hooked  hookDiskFlags
+	sidecar string
 }
 
 func configCommand() command {
@@ -46,6 +52,7 @@ func configCommand() command {
 			"qemu-system-x86_64 $(vhost-blk-rdma config qemu vm1 --memory 8G)",
 			"vhost-blk-rdma config libvirt /tmp/disk.sock --dev vdb",
 			"vhost-blk-rdma config libvirt vm1 --into guest.xml > new.xml",
+			"vhost-blk-rdma config libvirt root --target URL --into vm1.xml > new.xml",
 		},
 		words: []string{"qemu", "libvirt"},
 		setup: func(fs *pflag.FlagSet) action {
@@ -60,6 +67,8 @@ func configCommand() command {
 			fs.BoolVar(&f.json, "json", false, "qemu: print a JSON array")
 			fs.StringVar(&f.dev, "dev", "", "libvirt: `NAME` of the first disk, such as vdb")
 			fs.StringVar(&f.into, "into", "", "libvirt: print the domain in `FILE` (- is stdin) with the disks added")
+			f.hooked.register(fs)
+			fs.StringVar(&f.sidecar, "name", "", "libvirt: `NAME` of that sidecar, if not the domain's")
 			return func(ctx context.Context, args []string) error {
 				text, err := f.render(ctx, fs, args)
 				if err == nil {
@@ -76,7 +85,7 @@ func (f *configFlags) render(ctx context.Context, fs *pflag.FlagSet, args []stri
 		return "", usage.Errorf("say what to print: config qemu DISK, or config libvirt DISK")
 	}
 	kind := strings.ToLower(strings.TrimSpace(args[0]))
-	foreign, known := map[string][]string{"qemu": {"dev", "into"}, "libvirt": {"memory", "qemu", "json"}}[kind]
+	foreign, known := map[string][]string{"qemu": {"dev", "into", "target", "set", "name"}, "libvirt": {"memory", "qemu", "json"}}[kind]
 	if !known {
 		return "", usage.Errorf("config prints for qemu or libvirt, not for %q", args[0])
 	}
@@ -87,6 +96,11 @@ func (f *configFlags) render(ctx context.Context, fs *pflag.FlagSet, args []stri
 		if f.diskOnly && fs.Changed(name) {
 			return "", usage.Errorf("--disk-only leaves the memory alone, so it does not go with --%s", name)
 		}
+	}
+	if f.hooked.given() {
+		return f.hookXML(args[1:])
+	} else if fs.Changed("name") {
+		return "", usage.Errorf("--name names the sidecar that serves --target; give that too")
 	}
 	disks, err := f.disk.disks(args[1:])
 	if err != nil {
@@ -170,7 +184,46 @@ func (f *configFlags) xml(disks []qemu.Disk) (string, error) {
 		return elements, err
 	}
 	memory, err := qemu.MemoryXML(f.hugePages)
-	return "<!-- In <domain>: -->\n" + memory + "\n<!-- In <devices>: -->\n" + elements, err
+	return inDomain + memory + "\n" + inDevices + elements, err
+}
+
+// hookXML is xml for a disk that libvirt's hook serves.
+func (f *configFlags) hookXML(args []string) (string, error) {
+	disk, device, err := f.hooked.disk(args, &f.disk)
+	if err != nil {
+		return "", err
+	}
+	device.Boot = f.boot
+	if f.sidecar = strings.TrimSpace(f.sidecar); f.sidecar == "" && f.into == "" {
+		return "", usage.Errorf("give the domain's XML with --into, or a name for its sidecar with --name")
+	} else if err := qemu.CheckSidecarName(f.sidecar); err != nil && f.sidecar != "" {
+		return "", usage.Errorf("--name: %v", err)
+	}
+	if f.into == "" {
+		sidecar := qemu.Sidecar{Name: f.sidecar}.With(disk)
+		metadata, err := qemu.MetadataXML(sidecar)
+		if err != nil {
+			return "", err
+		}
+		device.Socket = sidecar.Socket(disk.Name)
+		rest, err := f.xml([]qemu.Disk{device})
+		if f.diskOnly {
+			rest = inDevices + rest
+		}
+		return inDomain + metadata + "\n" + strings.TrimPrefix(rest, inDomain), err
+	}
+	dev, err := targetName(f.dev)
+	if err != nil {
+		return "", err
+	}
+	domain, err := readDomain(f.into)
+	if err == nil {
+		domain, device.Socket, err = qemu.AddToMetadata(domain, f.sidecar, disk)
+	}
+	if err != nil {
+		return "", err
+	}
+	return qemu.AddToDomain(domain, []qemu.Disk{device}, dev, f.hugePages)
 }
 
 func readDomain(name string) (string, error) {

@@ -61,9 +61,6 @@ var metadataKeys = []string{
 	"iops", "read-iops", "write-iops", "bandwidth", "read-bandwidth", "write-bandwidth",
 }
 
-// MetadataKeys lists the settings that a domain's metadata may give a disk.
-func MetadataKeys() []string { return slices.Clone(metadataKeys) }
-
 // CheckSidecarName refuses what cannot be part of a unit's and a user's name.
 func CheckSidecarName(name string) error {
 	if !sidecarName.MatchString(name) || len(name) > maxSidecarName {
@@ -100,6 +97,15 @@ func (d SidecarDisk) Validate() error {
 		return fmt.Errorf("disk %s has no target; give it the URL of its volume", d.Name)
 	}
 	return nil
+}
+
+// Values groups the settings by key.
+func (d SidecarDisk) Values() map[string][]string {
+	values := map[string][]string{}
+	for _, s := range d.Settings {
+		values[s.Key] = append(values[s.Key], s.Value)
+	}
+	return values
 }
 
 // Socket returns the path on which the sidecar serves a disk.

@@ -1,7 +1,10 @@
 package qemu
 
 import (
+	"os"
 	"reflect"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -141,5 +144,19 @@ func TestADiskThatNoSidecarWouldServeIsRefused(t *testing.T) {
 		if err := (Definition{Sidecar: c.sidecar, Disks: []Attached{{Name: "vda", Socket: c.socket}}}).CheckSockets(); (err == nil) != c.ok {
 			t.Errorf("%s: got %v", c.socket, err)
 		}
+	}
+}
+
+func TestTheGuideListsTheKeysThatMetadataMaySet(t *testing.T) {
+	page, err := os.ReadFile("../../docs/libvirt.md")
+	check(t, err)
+	_, table, _ := strings.Cut(string(page), "| Subject | Keys |")
+	table, _, _ = strings.Cut(table, "\n\n")
+	var listed []string
+	for _, match := range regexp.MustCompile("`(.*?)`").FindAllStringSubmatch(table, -1) {
+		listed = append(listed, match[1])
+	}
+	if !slices.Equal(listed, metadataKeys) {
+		t.Errorf("it lists %q, want %q", listed, metadataKeys)
 	}
 }
