@@ -43,6 +43,7 @@ func wantInstalled(t *testing.T, root, prefix, commit string) {
 	}
 	for file, text := range map[string]string{
 		"lib/systemd/system/vhost-blk-rdma@.service":       `ExecStart="` + descriptor.Binary,
+		"lib/systemd/system/vhost-blk-rdma-vm@.service":    `ExecStart="` + descriptor.Binary,
 		"lib/systemd/system/vhost-blk-rdma@.socket":        "ListenStream=",
 		"share/man/man1/vhost-blk-rdma.1.gz":               ".TH",
 		"share/bash-completion/completions/vhost-blk-rdma": "__complete",
@@ -85,9 +86,23 @@ func TestPackage(t *testing.T) {
 
 	t.Setenv("VBR_PACKAGE", files[0])
 	t.Setenv("VBR_CRASHING_BINARY", buildCrashing(t, dist))
+	runServiceTest(t, "TestService", dist)
+}
+
+// TestLibvirtHook hands what "make install" writes on to test/service.
+func TestLibvirtHook(t *testing.T) {
+	staged := rig.Dir(t)
+	rig.Run(t, "env", "PROGRAM="+rig.Binary(t), "DESTDIR="+staged, "PREFIX=/usr", rig.Checkout()+"/packaging/install")
+	t.Setenv("VBR_STAGED", staged)
+	runServiceTest(t, "TestHook", staged)
+}
+
+// runServiceTest boots a lab with systemd, in which a folder is shared.
+func runServiceTest(t *testing.T, name, folder string) {
+	t.Helper()
 	// This takes longer than rig.Run waits; the lab has a limit of its own.
-	lab := exec.CommandContext(t.Context(), rig.Checkout()+"/scripts/lab", "--systemd", "--timeout", "3600", "--share", dist,
-		"test", rig.Checkout()+"/test/service", "-run", "TestService", "-v", "-timeout", "55m")
+	lab := exec.CommandContext(t.Context(), rig.Checkout()+"/scripts/lab", "--systemd", "--timeout", "3600", "--share", folder,
+		"test", rig.Checkout()+"/test/service", "-run", name, "-v", "-timeout", "55m")
 	lab.Stdout, lab.Stderr = t.Output(), t.Output()
 	if err := lab.Run(); err != nil {
 		t.Fatal(err)
@@ -95,8 +110,15 @@ func TestPackage(t *testing.T) {
 }
 
 func TestUnitExposure(t *testing.T) {
-	unit := filepath.Join(t.TempDir(), "vhost-blk-rdma@disk.service")
-	rig.Run(t, "sh", "-c", `sed s,@BINDIR@,/usr/bin, "$1" >"$2"`, "sh", rig.Checkout()+"/packaging/vhost-blk-rdma@.service.in", unit)
+	for _, template := range []string{"vhost-blk-rdma@", "vhost-blk-rdma-vm@"} {
+		wantLowExposure(t, template)
+	}
+}
+
+func wantLowExposure(t *testing.T, template string) {
+	t.Helper()
+	unit := filepath.Join(t.TempDir(), template+"name.service")
+	rig.Run(t, "sh", "-c", `sed s,@BINDIR@,/usr/bin, "$1" >"$2"`, "sh", rig.Checkout()+"/packaging/"+template+".service.in", unit)
 	out := rig.Run(t, "systemd-analyze", "security", "--offline=true", unit)
 	match := regexp.MustCompile(`exposure level for \S+ ([0-9.]+)`).FindStringSubmatch(out)
 	if match == nil {
@@ -114,7 +136,7 @@ func TestAppArmorSnippetParses(t *testing.T) {
 	if err := os.WriteFile(profile, []byte(text), 0o644); err != nil {
 		t.Fatal(err)
 	}
-	if out := rig.Run(t, "/sbin/apparmor_parser", "--skip-kernel-load", "--skip-cache", "--debug", profile); !strings.Contains(out, "run/vhost-blk-rdma/*.sock") {
-		t.Errorf("the parser found no rule:\n%s", out)
+	if out := rig.Run(t, "/sbin/apparmor_parser", "--skip-kernel-load", "--skip-cache", "--debug", profile); !strings.Contains(out, "run/vhost-blk-rdma/*.sock") || !strings.Contains(out, "run/vhost-blk-rdma/vm/*/*.sock") {
+		t.Errorf("the parser did not find both rules:\n%s", out)
 	}
 }

@@ -28,6 +28,15 @@ func startClosedDisk(t *testing.T) fileDisk {
 	return disk
 }
 
+func TestTheGuideShowsTheMetadataThatConfigPrints(t *testing.T) {
+	out := rig.Run(t, rig.Binary(t), "config", "libvirt", "root", "--name", "vm1",
+		"--target", "nvme+rdma://storage/nqn.2026-01.com.example:vm1-root/uuid.6f1c2b9e-3d4a-4e57-9a60-1b2c3d4e5f60")
+	metadata, rest, _ := strings.Cut(strings.TrimPrefix(out, "<!-- In <domain>: -->\n"), "<memoryBacking>")
+	if !strings.Contains(rig.Run(t, "cat", rig.Checkout()+"/docs/libvirt.md"), "```xml\n"+metadata+"```") || !strings.Contains(rest, "/vm/vm1/vm1-root.sock") {
+		t.Errorf("config printed:\n%s", out)
+	}
+}
+
 func TestLibvirtBootsLinuxFromTheDisk(t *testing.T) {
 	l := rig.StartLibvirt(t)
 	image, agent := rig.File(t, 64<<20), rig.Dir(t)+"/agent"

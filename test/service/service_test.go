@@ -1,7 +1,7 @@
 //go:build e2e
 
-// Package service tests the Debian package on a machine that runs systemd and
-// libvirt. TestPackage in test/host builds the package and boots that machine.
+// Package service tests the installed program on a machine that runs systemd and
+// libvirt. TestPackage and TestLibvirtHook in test/host boot that machine.
 package service
 
 import (
@@ -56,17 +56,21 @@ func want(t *testing.T, what, got, want string) {
 	}
 }
 
+func logJournalOnFailure(t *testing.T) {
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Log(rig.Try(t, "journalctl", "--no-pager", "--lines", "120", "_TRANSPORT=stdout", "_TRANSPORT=journal", "_TRANSPORT=syslog").Stdout)
+		}
+	})
+}
+
 func TestService(t *testing.T) {
 	rig.RequireLab(t)
 	deb := os.Getenv("VBR_PACKAGE")
 	if deb == "" {
 		t.Fatal("VBR_PACKAGE names no package; run TestPackage in test/host")
 	}
-	t.Cleanup(func() {
-		if t.Failed() {
-			t.Log(rig.Try(t, "journalctl", "--no-pager", "--lines", "120").Stdout)
-		}
-	})
+	logJournalOnFailure(t)
 	// The lab brings a build of its own, which would come first on the PATH.
 	rig.Run(t, "rm", "-f", "/usr/local/bin/vhost-blk-rdma")
 	term := rig.NewTerminal(t)
@@ -75,7 +79,7 @@ func TestService(t *testing.T) {
 	page := term.Read("docs/libvirt.md")
 	page.Skip("make package")
 	page.RunTo("apt-get install")
-	want(t, "what systemd-analyze verify finds", rig.Try(t, "systemd-analyze", "verify", "--man=no", unit("disk")+".service").Stderr, "")
+	want(t, "what systemd-analyze verify finds", rig.Try(t, "systemd-analyze", "verify", "--man=no", unit("disk")+".service", sidecarUnit+".service").Stderr, "")
 
 	t.Run("file disk", testFileDisk)
 	t.Run("wrong settings", testWrongSettings)
@@ -86,7 +90,8 @@ func TestService(t *testing.T) {
 	t.Run("own user and device", testDropIns)
 	t.Run("state files", testStateFiles)
 	t.Run("kills", testKills)
-	followLibvirtPage(t, page)
+	followHookGuide(t, term, page)
+	followPerDiskGuide(t, page)
 
 	files := rig.Run(t, "dpkg", "--listfiles", "vhost-blk-rdma")
 	rig.Run(t, "dpkg", "--purge", "vhost-blk-rdma")
@@ -96,7 +101,7 @@ func TestService(t *testing.T) {
 			t.Errorf("%s is left", file)
 		}
 	}
-	want(t, "the state files that are left", rig.Run(t, "find", records, "-name", "*.state*"), "")
+	want(t, "the state files that are left", rig.Run(t, "find", "/var/lib", "-path", "*vhost-blk-rdma*", "-name", "*.state*"), "")
 	want(t, "what still runs", rig.Try(t, "pgrep", "--uid", "vhost-blk-rdma").Stdout, "")
 	want(t, "what is still enabled", rig.Run(t, "find", "/etc/systemd", "-name", "vhost-blk-rdma*"), "")
 	rig.Run(t, "test", "-s", "/var/lib/vhost-blk-rdma/file.img", "-a", "-s", "/etc/vhost-blk-rdma/file.conf")
@@ -176,13 +181,12 @@ func testStateFiles(t *testing.T) {
 	want(t, "the state file's access", rig.Run(t, "stat", "--printf", "%U %a", records+"own.state"), "lab 600")
 }
 
-func followLibvirtPage(t *testing.T, page *rig.Page) {
+func followPerDiskGuide(t *testing.T, page *rig.Page) {
 	for disk, uuid := range map[string]string{"guest-root": "0b7e5c1a-52d8-4c3f-8e19-7a4d2f6b9c01", "guest-data": "d94a3e70-1f6b-4a82-b5c3-2e8f0a7d6b02"} {
 		rig.Run(t, "nvmet-export", "--address", "storage", "--allow-any", "--uuid", uuid, "--nqn", "nqn.2026-01.com.example:"+disk, rig.File(t, 64<<20))
 	}
 	agent := rig.Dir(t) + "/agent"
-	rig.Run(t, "systemctl", "start", "libvirtd")
-	// Its first look at each QEMU is slow under emulation, and doctor has a time limit.
+	// libvirt's first look at each QEMU is slow under emulation, and doctor has a time limit.
 	rig.Run(t, "virsh", "capabilities")
 	rig.Run(t, "virsh", "define", rig.GuestDomain(t, "guest", "pc", agent))
 	defer rig.Try(t, "virsh", "destroy", "guest")
