@@ -40,7 +40,7 @@ type conn struct {
 	inline   int
 
 	control   buffer // a capsule for each command, then the responses
-	pool      pool
+	pools     bouncePools
 	pooled    int    // its share of Client.pooled
 	slots     []slot // by the low bits of the command identifier
 	slotMask  uint16
@@ -77,6 +77,7 @@ type slot struct {
 	cmd      *nvme.Command // nil while free
 	capsule  []byte
 	bounce   []byte
+	pool     *pool         // that it came from
 	held     *registration // of a whole segment
 	windows  []verbs.Window
 	number   uint64 // of its send
@@ -136,8 +137,8 @@ func (s shape) ringBytes() uint64 {
 	return 1<<bits.Len(uint(s.Sends*verbs.WorkBytes-1)) + completionBytes<<bits.Len(uint(s.Sends+s.Receives))
 }
 
-// equip allocates all that the queue will ever need.
-func (q *conn) equip(spec nvme.QueueSpec, size, poolSize int) (err error) {
+// equip allocates what the queue needs. Only its bounce pools may grow later.
+func (q *conn) equip(spec nvme.QueueSpec, size int, startSmall bool) (err error) {
 	p, s := q.domain.profile, q.shape
 	capsule := int(roundUp(uint64(commandBytes+s.descriptors*descriptorBytes), 64))
 	if s.descriptors == 1 {
@@ -146,7 +147,8 @@ func (q *conn) equip(spec nvme.QueueSpec, size, poolSize int) (err error) {
 	if q.control, err = newBuffer(q.dev, size*(capsule+responseBytes), verbs.LocalWrite); err != nil {
 		return err
 	}
-	if q.pool, err = newPool(q.dev, poolSize, p.access()); err != nil {
+	largestCopy, err := q.openPools(startSmall)
+	if err != nil {
 		return err
 	}
 	for p.windows && q.windows.Len() < s.windows {
@@ -158,7 +160,7 @@ func (q *conn) equip(spec nvme.QueueSpec, size, poolSize int) (err error) {
 	}
 	q.limits = nvme.Limits{
 		Size: size, Descriptors: s.descriptors, DirectBytes: (nvmespec.MaxKeyedBytes + 1) / 2,
-		CopyBytes: q.pool.largest(), Generations: true,
+		CopyBytes: largestCopy, Generations: true,
 	}
 	if s.SGEs > 1 {
 		q.limits.CapsuleBytes, q.limits.CapsuleParts = spec.CapsuleBytes, s.SGEs-1
@@ -248,7 +250,7 @@ func (q *conn) Close() error {
 	if q.dev == nil {
 		return err
 	}
-	err = errors.Join(err, q.pool.close(q.dev), q.control.close(q.dev))
+	err = errors.Join(err, q.closePools(), q.control.close(q.dev))
 
 	c := q.client
 	c.mu.Lock()

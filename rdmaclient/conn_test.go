@@ -357,3 +357,41 @@ func TestNoAllocationPerCommand(t *testing.T) {
 		}
 	}
 }
+
+func TestALaterQueueGrowsItsPoolWhenItRunsOut(t *testing.T) {
+	f := newFixture(t).start(Options{})
+	first, l := f.dial(), f.dial()
+	size := func(l *link) int { return len(l.Conn.(*conn).pools.first.mem) }
+	if size(first) != maxPool || size(l) != poolRun || l.Limits().CopyBytes != first.Limits().CopyBytes {
+		t.Fatalf("the pools have %d and %d bytes", size(first), size(l))
+	}
+	var calls []call
+	var buffers [maxPool / poolRun][]byte
+	for i := range buffers {
+		buffers[i] = make([]byte, poolRun)
+		c := command(uint16(i), nvme.Copy, false, []nvme.Piece{{Data: buffers[i]}})
+		for !l.Submit(c) {
+			l.sleep()
+		}
+		l.Flush()
+		got, err := l.far.next()
+		l.must(err)
+		calls = append(calls, got)
+	}
+	for i, c := range calls {
+		l.must(l.far.transfer(verbs.OpWrite, c.ranges, bytes.Repeat([]byte{'a' + byte(i)}, poolRun)))
+	}
+	for i, c := range calls {
+		l.answer(c)
+		if l.must(l.finish().Err); bytes.Count(buffers[i], []byte{'a' + byte(i)}) != poolRun {
+			t.Errorf("command %d got another's data", i)
+		}
+	}
+
+	// The fixture checks that a pool which arrives after its queue's end is released.
+	closing := f.dial()
+	for i := range 2 {
+		closing.Submit(command(uint16(i), nvme.Copy, false, []nvme.Piece{{Data: buffers[i]}}))
+	}
+	closing.hangUp()
+}

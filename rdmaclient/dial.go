@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -86,27 +87,30 @@ func (d dialer) connect(ctx context.Context, q *conn, spec nvme.QueueSpec) (err 
 	if err != nil {
 		return err
 	}
-	if err := q.join(p, spec); err != nil {
+	startSmall, err := q.join(p, spec)
+	if err != nil {
 		return err
 	}
-	return q.equip(spec, size, q.pooled)
+	return q.equip(spec, size, startSmall)
 }
 
-// join enters the queue in its domain.
-func (q *conn) join(p profile, spec nvme.QueueSpec) (err error) {
+// join enters the queue in its domain, and gives it a share of the memory for pools. It
+// tells whether another queue has a full share already.
+func (q *conn) join(p profile, spec nvme.QueueSpec) (another bool, err error) {
 	c := q.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if q.domain, err = c.domainFor(q.dev, p, q.path); err != nil {
-		return err
+		return false, err
 	}
+	another = slices.ContainsFunc(q.domain.conns, func(other *conn) bool { return other.pooled > minPool })
 	q.domain.conns = append(q.domain.conns, q)
 	if q.pooled = minPool; spec.ID != 0 && !spec.Control {
 		q.pooled = c.poolSize(q.shape.ringBytes())
 	}
 	c.pooled += uint64(q.pooled)
 	c.rings += q.shape.ringBytes()
-	return nil
+	return another, nil
 }
 
 // connectRequest is the private data of NVMe over RDMA.

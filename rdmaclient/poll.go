@@ -129,7 +129,7 @@ func (q *conn) finish(s *slot) {
 		if !s.cmd.ToTarget && s.response.Status().Code() == nvmespec.StatusOK {
 			s.err = scatter(s.cmd.Pieces, s.bounce)
 		}
-		q.pool.put(s.bounce)
+		s.pool.put(s.bounce)
 		s.bounce = nil
 	}
 	for _, w := range s.windows {

@@ -14,7 +14,7 @@ type Status struct {
 	Detector string `json:"detector"`
 
 	PinnedBytes     uint64 `json:"pinned_bytes"`     // of guest memory
-	PoolBytes       uint64 `json:"pool_bytes"`       // in bounce pools
+	PoolBytes       uint64 `json:"pool_bytes"`       // set aside for bounce pools
 	RegisteredBytes uint64 `json:"registered_bytes"` // that have a key now, pinned or not
 	PendingChunks   int    `json:"pending_chunks"`   // that wait for a background thread
 

@@ -41,7 +41,7 @@ func (q *conn) Submit(cmd *nvme.Command) bool {
 		return false
 	}
 	if cmd.Transfer == nvme.Copy && cmd.Length > 0 {
-		if s.bounce = q.pool.get(cmd.Length); s.bounce == nil {
+		if !q.takeBounce(s, cmd.Length) {
 			return false
 		}
 		if cmd.ToTarget {
@@ -59,7 +59,7 @@ func (q *conn) Submit(cmd *nvme.Command) bool {
 	}
 	w := q.sendWithData(s, sgl)
 	if s.bounce != nil {
-		w.SGEs[1], w.Count = q.pool.sge(s.bounce), 2
+		w.SGEs[1], w.Count = s.pool.sge(s.bounce), 2
 		return true
 	}
 	for _, p := range cmd.Pieces {
@@ -85,7 +85,7 @@ func (q *conn) describe(s *slot, sgl *nvmespec.SGL) int {
 	case s.cmd.Length == 0:
 		sgl.SetKeyed(nvmespec.SGLKeyed, 0, 0, 0)
 	case s.bounce != nil:
-		q.expose(s, sgl, &q.pool.Region, verbs.Address(s.bounce), len(s.bounce), true)
+		q.expose(s, sgl, &s.pool.Region, verbs.Address(s.bounce), len(s.bounce), true)
 	case len(pieces) == 1:
 		q.expose(s, sgl, &q.holds[pieces[0].Key].reg.Region, pieces[0].Addr, len(pieces[0].Data), true)
 	default:

@@ -27,11 +27,11 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/reactor"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/logsample"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/virtio/virtioblk"
 )
 
@@ -109,9 +109,7 @@ func NewServer(dev block.Device, o Options) (*Server, error) {
 		}
 	}
 	// Guest and front end can make us log at will.
-	log := cmp.Or(o.Logger, zap.NewNop()).WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
-		return zapcore.NewSamplerWithOptions(core, 10*time.Second, 5, 0)
-	}))
+	log := logsample.First(cmp.Or(o.Logger, zap.NewNop()), 5, 10*time.Second)
 	return &Server{dev: dev, options: o, log: log, view: Stats{State: StateWaiting}}, nil
 }
 

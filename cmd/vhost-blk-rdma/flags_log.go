@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/pflag"
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/logging"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/logsample"
 )
 
 // logFlags chooses what is logged, and in what form.
@@ -33,8 +33,7 @@ func (f *logFlags) style() logging.Style {
 // commandLogger is for a command that asks a target and ends. It shows each warning once,
 // however many connections the command makes.
 func commandLogger() *zap.Logger {
-	once := zap.WrapCore(func(c zapcore.Core) zapcore.Core { return zapcore.NewSamplerWithOptions(c, time.Hour, 1, 0) })
-	return logging.New(os.Stderr, logging.StyleFor(os.Stderr), zap.WarnLevel).WithOptions(once)
+	return logsample.First(logging.New(os.Stderr, logging.StyleFor(os.Stderr), zap.WarnLevel), 1, time.Hour)
 }
 
 type levelFlag struct{ zap.AtomicLevel }

@@ -10,8 +10,9 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/logsample"
 )
 
 // peerListener lets in only the process that a pid file names. Permission bits cannot tell
@@ -28,8 +29,7 @@ func onlyPeer(l net.Listener, pidFile string, log *zap.Logger) net.Listener {
 		return l
 	}
 	// Whoever may connect can make us log at will.
-	sampled := zap.WrapCore(func(core zapcore.Core) zapcore.Core { return zapcore.NewSamplerWithOptions(core, 10*time.Second, 5, 0) })
-	return peerListener{l, pidFile, log.WithOptions(sampled)}
+	return peerListener{l, pidFile, logsample.First(log, 5, 10*time.Second)}
 }
 
 func (l peerListener) Accept() (net.Conn, error) {

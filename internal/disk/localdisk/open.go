@@ -14,10 +14,10 @@ import (
 	"unsafe"
 
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/logsample"
 )
 
 const maxBlockSize = 64 << 10
@@ -57,8 +57,7 @@ func CheckBlockSize(size uint32) error {
 
 // SampledLogger limits a logger, which may be nil. A guest can make requests fail as fast as it likes.
 func SampledLogger(log *zap.Logger) *zap.Logger {
-	sample := func(c zapcore.Core) zapcore.Core { return zapcore.NewSamplerWithOptions(c, 10*time.Second, 3, 0) }
-	return cmp.Or(log, zap.NewNop()).WithOptions(zap.WrapCore(sample))
+	return logsample.First(cmp.Or(log, zap.NewNop()), 3, 10*time.Second)
 }
 
 func openFile(path string, o Options) (*disk, error) {
