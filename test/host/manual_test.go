@@ -42,12 +42,17 @@ func newTerminal(t *testing.T) *rig.Terminal {
 	return term
 }
 
-func TestFirstVMGuide(t *testing.T) {
-	term := newTerminal(t)
-	// The test guest stands in for an operating system on the disk.
+// bootsTestGuest has the test guest stand in for an operating system on the disk.
+func bootsTestGuest(t *testing.T, term *rig.Terminal) (agentSocket string) {
 	boot, agent := rig.GuestBoot(t), rig.Dir(t)+"/agent"
 	term.EmulateKVM(fmt.Sprintf("-kernel %s -initrd %s -append %s -serial null -serial unix:%s,server=on,wait=off",
 		qemu.ShellQuote(boot.Kernel), boot.Initrd, qemu.ShellQuote(boot.Append), agent))
+	return agent
+}
+
+func TestFirstVMGuide(t *testing.T) {
+	term := newTerminal(t)
+	agent := bootsTestGuest(t, term)
 	serving := func(name string) fileDisk {
 		return fileDisk{term.Sidecar(name + ".sock"), filepath.Join(term.Dir, name+".img")}
 	}

@@ -29,7 +29,8 @@ func startGuestOnDisks(t *testing.T, disks int) guestOnDisks {
 		g.targets = append(g.targets, rig.NewTarget(t, rig.NamespaceOptions{}))
 		urls = append(urls, g.targets[i].URL)
 	}
-	g.sidecar = rig.StartSections(t, urls[:(disks+1)/2], "--copy", "avoid")
+	// In this mode all memory is pinned before the first request, so a second pin would show.
+	g.sidecar = rig.StartSections(t, urls[:(disks+1)/2], "--copy", "avoid", "--reg-modes", "locked")
 	for i, url := range urls {
 		name := fmt.Sprint("d", i)
 		if sockets = append(sockets, g.sidecar.Disk(name).Socket); i >= (disks+1)/2 {
@@ -47,21 +48,12 @@ func startGuestOnDisks(t *testing.T, disks int) guestOnDisks {
 	return g
 }
 
-// usage waits until all the guest's memory is pinned.
-func (g guestOnDisks) usage(t *testing.T) faultrig.Usage {
-	rig.Eventually(t, "the guest's memory to be pinned", func() bool {
-		s := g.sidecar.Status()
-		return s.Number("pinned_bytes") >= s.Number("front_end.memory_bytes")
-	})
-	return faultrig.UsageOf(t, g.sidecar)
-}
-
 func TestOneSidecarServesAGuestWithEightDisks(t *testing.T) {
 	const disks, memoryKiB = 8, 256 << 10
 	var single faultrig.Usage
-	t.Run("one disk", func(t *testing.T) { single = startGuestOnDisks(t, 1).usage(t) })
+	t.Run("one disk", func(t *testing.T) { single = faultrig.UsageOf(t, startGuestOnDisks(t, 1).sidecar) })
 	g := startGuestOnDisks(t, disks)
-	usage := g.usage(t)
+	usage := faultrig.UsageOf(t, g.sidecar)
 	t.Logf("with one disk: %+v; with eight: %+v", single, usage)
 	if usage.PinnedKiB < memoryKiB || usage.PinnedKiB > memoryKiB+32<<10 {
 		t.Errorf("%d KiB are pinned for a guest of %d KiB", usage.PinnedKiB, memoryKiB)
