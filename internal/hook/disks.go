@@ -64,6 +64,18 @@ func (a api) add(ctx context.Context, disk qemu.SidecarDisk) error {
 	}
 }
 
+// forgetPermanent removes the disks that a new sidecar has brought back because of a
+// --permanent. They could contradict the metadata, which alone goes to other hosts.
+func (a api) forgetPermanent(ctx context.Context) error {
+	disks, err := a.client.Disks(ctx)
+	for _, disk := range disks {
+		if err == nil && disk.Origin == control.OriginAPI {
+			err = a.remove(ctx, disk.Name)
+		}
+	}
+	return err
+}
+
 // checkUnused keeps attach from taking over a disk that "disk add" has made.
 func (a api) checkUnused(ctx context.Context, name string) error {
 	disks, err := a.client.Disks(ctx)
@@ -73,7 +85,7 @@ func (a api) checkUnused(ctx context.Context, name string) error {
 	return err
 }
 
-// remove is for a disk whose device is gone, so it does not wait for QEMU to hang up.
+// remove is for a disk that has no device, so it does not wait for QEMU to hang up.
 func (a api) remove(ctx context.Context, name string) error {
 	return a.client.Remove(ctx, name, control.Removal{Force: true})
 }

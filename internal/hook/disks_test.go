@@ -17,18 +17,28 @@ import (
 const domainWithDisk = `<domain><metadata><sidecar xmlns="` + qemu.MetadataNamespace + `" name="vm"><disk name="root">
 	<target>a</target><serial>"b" # c</serial><target>d</target></disk></sidecar></metadata></domain>`
 
-// refuseDisks answers the first calls that add a disk with codes, and later ones with success.
-func refuseDisks(t *testing.T, h Host, codes ...control.Code) (calls *atomic.Int64) {
+// serveAPI stands in for the sidecar that systemctl would have started.
+func serveAPI(t *testing.T, h Host) *http.ServeMux {
 	t.Helper()
 	check(t, os.Mkdir(h.Dir+"/vm", 0o700))
 	listener, err := net.Listen("unix", h.Dir+"/vm/vm.api")
 	check(t, err)
+	routes := http.NewServeMux()
+	routes.HandleFunc("GET /v1/disks", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "[]") })
+	server := &http.Server{Handler: routes}
+	go func() { _ = server.Serve(listener) }()
+	t.Cleanup(func() { server.Close() })
+	return routes
+}
+
+// refuseDisks answers the first calls that add a disk with codes, and later ones with success.
+func refuseDisks(t *testing.T, h testHost, codes ...control.Code) (calls *atomic.Int64) {
 	calls = new(atomic.Int64)
-	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	h.routes.HandleFunc("PUT /v1/disks/root", func(w http.ResponseWriter, r *http.Request) {
 		var disk control.NewDisk
 		err := json.NewDecoder(r.Body).Decode(&disk)
-		if want := (control.Settings{"target": {"a", "d"}, "serial": {`"b" # c`}}); r.URL.Path != "/v1/disks/root" || !reflect.DeepEqual(disk.Settings, want) {
-			t.Errorf("%s got %+v (%v)", r.URL, disk, err)
+		if want := (control.Settings{"target": {"a", "d"}, "serial": {`"b" # c`}}); !reflect.DeepEqual(disk.Settings, want) {
+			t.Errorf("the sidecar got %+v (%v)", disk, err)
 		}
 		if n := int(calls.Add(1)); n <= len(codes) {
 			w.WriteHeader(http.StatusBadGateway)
@@ -36,9 +46,7 @@ func refuseDisks(t *testing.T, h Host, codes ...control.Code) (calls *atomic.Int
 		} else {
 			fmt.Fprint(w, "{}")
 		}
-	})}
-	go func() { _ = server.Serve(listener) }()
-	t.Cleanup(func() { server.Close() })
+	})
 	return calls
 }
 

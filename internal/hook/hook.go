@@ -67,6 +67,9 @@ func (h Host) prepare(ctx context.Context, domain string, sidecar qemu.Sidecar) 
 	}
 	err := startUnits(ctx, sidecar.Name)
 	if err == nil {
+		err = h.api(sidecar.Name).forgetPermanent(ctx)
+	}
+	if err == nil {
 		err = h.api(sidecar.Name).serve(ctx, sidecar.Disks...)
 	}
 	if err != nil {

@@ -2,6 +2,7 @@ package hook
 
 import (
 	"context"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -42,22 +43,29 @@ func script(t *testing.T, path, body string) (calls func() string) {
 	}
 }
 
+type testHost struct {
+	Host
+	routes *http.ServeMux // of the sidecar "vm"
+}
+
 // newHost has a systemctl that runs body, and a journal with one line.
-func newHost(t *testing.T, body string) (h Host, calls func() string) {
+func newHost(t *testing.T, body string) (h testHost, calls func() string) {
 	t.Helper()
 	bin := t.TempDir()
 	t.Setenv("PATH", bin)
 	script(t, bin+"/journalctl", "echo 'vhost-blk-rdma: the cause'")
-	return Host{Dir: t.TempDir(), PIDDir: "/pids"}, script(t, bin+"/systemctl", body)
+	h.Host = Host{Dir: t.TempDir(), PIDDir: "/pids"}
+	h.routes = serveAPI(t, h.Host)
+	return h, script(t, bin+"/systemctl", body)
 }
 
-func run(t *testing.T, h Host, domain, operation, text string) error {
+func run(t *testing.T, h testHost, domain, operation, text string) error {
 	return h.Run(t.Context(), domain, operation, func() (string, error) { return text, nil })
 }
 
-func wantEmpty(t *testing.T, h Host) {
+func wantEmpty(t *testing.T, h testHost) {
 	t.Helper()
-	if left, _ := os.ReadDir(h.Dir); len(left) > 0 {
+	if left, _ := filepath.Glob(h.Dir + "/*.*"); len(left) > 0 {
 		t.Errorf("%v is left", left)
 	}
 }

@@ -30,7 +30,7 @@ type hookTest struct {
 	second  *rig.SecondHost
 }
 
-// TestHook never starts or stops a sidecar itself.
+// TestHook leaves it to the hook to start and stop each sidecar.
 func TestHook(t *testing.T) {
 	rig.RequireLab(t)
 	staged := os.Getenv("VBR_STAGED")
@@ -127,7 +127,7 @@ func wantFailure(t *testing.T, cause, name string, args ...string) {
 const leftovers = `systemctl list-units --state=active,activating,deactivating,failed --plain --no-legend 'vhost-blk-rdma-vm*'
 	pgrep --list-full --ns $$ --nslist pid --full '^/usr/bin/vhost-blk-rdma .*--socket-dir'
 	find /run/vhost-blk-rdma/vm /run/systemd/dynamic-uid -mindepth 1 2>/dev/null
-	find /var/lib/private/vhost-blk-rdma-vm ! -type d ! -name '*.state*' 2>/dev/null
+	find /var/lib/private/vhost-blk-rdma-vm ! -type d ! -name '*.state*' ! -name '*.permanent' 2>/dev/null
 	true`
 
 func wantNothingLeft(t *testing.T) {
@@ -247,6 +247,11 @@ func (h *hookTest) testKill(t *testing.T) {
 	rig.Run(t, "systemctl", "kill", "--signal=KILL", sidecarUnit)
 	rig.Eventually(t, "the restart", func() bool { return sidecarProperty(t, "NRestarts") == "1" })
 	h.echo(t, "root", "a", "b", "hot")
+	if rig.Soak() {
+		// This is how an upgrade reaches a running VM.
+		rig.Run(t, "systemctl", "restart", sidecarUnit)
+		h.echo(t, "root", "a", "b", "hot")
+	}
 }
 
 func (h *hookTest) testLibvirtRestart(t *testing.T) {
@@ -258,9 +263,13 @@ func (h *hookTest) testLibvirtRestart(t *testing.T) {
 }
 
 func (h *hookTest) testManagedSave(t *testing.T) {
+	rig.Run(t, program, "disk", "add", "vm", "kept", "--target", "null:1M", "--permanent")
 	rig.Run(t, "virsh", "managedsave", theDomain)
 	wantNothingLeft(t)
 	rig.Run(t, "virsh", "start", theDomain)
+	if disks := rig.Run(t, program, "disk", "list", "vm"); strings.Contains(disks, "kept") {
+		t.Errorf("the sidecar has a disk that is not in the metadata:\n%s", disks)
+	}
 	h.echo(t, "root", "a", "b", "hot")
 }
 
