@@ -60,4 +60,11 @@ func (f peerFile) names(vm process) bool {
 	return ok && r.process == vm
 }
 
+// PeerLives tells whether the file of [Options.PeerFile] names a process that still runs.
+// That VM is attached, or waits for the next server.
+func PeerLives(path string) bool {
+	r, ok := peerFile(path).load()
+	return ok && r.alive()
+}
+
 func (f peerFile) remove() { _ = unix.Unlink(string(f)) }

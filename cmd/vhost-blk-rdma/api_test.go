@@ -92,7 +92,7 @@ func TestErrorsHaveCodesAndChangeNothing(t *testing.T) {
 		{"PATCH", "/v1/disks/a", `{"limits": {"iops": "5", "bandwidth": "fast"}}`, "invalid", false, "bandwidth"},
 		{"PATCH", "/v1/sidecar", `{"log_level": "loud"}`, "invalid", false, "not a log level"},
 		{"PUT", "/v1/disks/a", put(`"target": "null:2G"`), "conflict", false, "other settings"},
-		{"PUT", "/v1/disks/b", put(`"target": "null:1G", "socket-path": "DIR/./vm-a.sock"`), "conflict", false, "the disk a has the socket"},
+		{"PUT", "/v1/disks/b", put(`"target": "null:1G", "socket-path": "DIR/./vm-a.sock"`), "conflict", false, "the same socket"},
 		{"DELETE", "/v1/disks/a", "", "in_use", true, "detach it"},
 		{"PUT", "/v1/disks/b", put(`"target": "` + deadURL + `"`), "unreachable", true, "connection refused"},
 		{"PUT", "/v1/disks/b", put(`"blk-file": "DIR/absent"`), "start_failed", false, "absent"},

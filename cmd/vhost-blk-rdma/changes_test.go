@@ -73,10 +73,15 @@ func TestAnEditOfTheSettingsEndsAChange(t *testing.T) {
 	}
 }
 
-func TestChangedPathsSurviveACrash(t *testing.T) {
+// newTarget returns a server with a volume that is the same on each.
+func newTarget(t *testing.T) *faketarget.Server {
 	subsystem := faketarget.New("nqn.2026-01.test:paths")
 	subsystem.AddNamespace(faketarget.Namespace{Size: 1 << 20, UUID: [16]byte{1}})
-	target := faketarget.Serve(t, subsystem, faketarget.Framing{})
+	return faketarget.Serve(t, subsystem, faketarget.Framing{})
+}
+
+func TestChangedPathsSurviveACrash(t *testing.T) {
+	target := newTarget(t)
 	first, second := target.Listen().URL(), target.Listen().URL()
 	s := startSidecar(t, "[disk a]\ntarget = "+first+"\n")
 	wantPaths := func(urls ...string) {

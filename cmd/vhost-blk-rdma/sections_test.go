@@ -46,10 +46,11 @@ func TestADiskThatCannotStartHoldsUpNoOther(t *testing.T) {
 		"[disk b]\ntarget = null:1G\nreg-modes = bounce":            "above the first section",
 		"[disk b]\ntarget = null:1G\n[disk b]\ntarget = null:2G":    "another section at",
 		"[disk b]\ntarget = null:1G\nsocket-path = DIR/none/b.sock": "create the directory",
-		"[disk b]\nblk-file = DIR/absent":                           "absent",
-		"[disk b]\ntarget = " + deadURL:                             "connection refused",
-		"[b]\ntarget = null:1G":                                     "write [disk NAME]",
-		"[disk ../b]\ntarget = null:1G":                             "not a name",
+		"[disk b]\ntarget = " + deadURL + "\nsocket-path = DIR/x/d\n[disk c]\ntarget = " + deadURL + "\nsocket-path = DIR/y/d": "the same state file",
+		"[disk b]\nblk-file = DIR/absent": "absent",
+		"[disk b]\ntarget = " + deadURL:   "connection refused",
+		"[b]\ntarget = null:1G":           "write [disk NAME]",
+		"[disk ../b]\ntarget = null:1G":   "not a name",
 		"[disk b]\ntarget = null:1G\nsocket-path = DIR/x\n[disk c]\ntarget = null:1G\nsocket-path = DIR/x": "the same socket",
 	} {
 		s := startSidecar(t, section+"\n"+oneDisk)
@@ -134,7 +135,7 @@ func TestAReloadFollowsTheSections(t *testing.T) {
 	s.write("[disk x]\ntarget = null:1G\n")
 	s.call("PATCH", "/v1/sidecar", reload, 200)
 	s.want("x:live")
-	s.wantFiles("vm-x.sock vm-x.sock.ctl vm.api")
+	s.wantFiles("vm-x.sock vm-x.sock.ctl vm.api vm.changes")
 }
 
 func TestOnlyTheProcessInThePidFileConnects(t *testing.T) {

@@ -59,7 +59,7 @@ func (c configuration) Load() (o sidecar.Options, err error) {
 	o.ParseDisk = func(name string, values control.Settings) sidecar.DiskSpec {
 		return c.parseSection(source, settings.NewSection(name, convertValues[[]string](values)))
 	}
-	if len(source.Sections()) == 0 && (f.socketDir == "" || f.file != "" || len(f.targets) > 0) {
+	if len(source.Sections()) == 0 && (f.socketDir == "" || slices.ContainsFunc(diskOnlyFlags, fs.Changed)) {
 		spec, err := f.diskSpec(fs)
 		spec.Settings = givenSettings(fs)
 		o.Disks = []sidecar.DiskSpec{spec}

@@ -16,12 +16,12 @@ import (
 
 // Change implements [control.Sidecar].
 func (s *Sidecar) Change(change control.SidecarChange) error {
-	return s.change(func() error {
-		if change.Reload {
-			if err := s.reload(); err != nil {
-				return err
-			}
+	if change.Reload {
+		if err := s.reload(); err != nil {
+			return err
 		}
+	}
+	return s.change(func() error {
 		level, err := s.parseLevel(change.LogLevel)
 		if err != nil || change.LogLevel == "" && !change.Permanent {
 			return err
@@ -48,12 +48,12 @@ func (s *Sidecar) Update(name string, change control.Change) error {
 func (d *Disk) Apply(change control.Change) error { return d.sidecar.update(d.name, change, false) }
 
 func (s *Sidecar) update(name string, change control.Change, idempotent bool) error {
-	return s.change(func() error {
-		if change.Reload {
-			if err := s.reload(); err != nil {
-				return err
-			}
+	if change.Reload {
+		if err := s.reload(); err != nil {
+			return err
 		}
+	}
+	return s.change(func() error {
 		d := s.find(name)
 		switch {
 		case d == nil:

@@ -99,7 +99,7 @@ func (f *changeFiles) write(current, permanent changes) error {
 		}
 		f.stored = permanent.clone()
 	}
-	return writeChanges(f.current, current, !current.equal(permanent))
+	return writeChanges(f.current, current, !current.equal(permanent) || len(current.Serving) > 0)
 }
 
 func writeChanges(path string, c changes, needed bool) error {

@@ -10,7 +10,10 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
+
+var errExiting = control.CodeBusy.Errorf("the sidecar is exiting; wait for the next one")
 
 var errTooMany = control.CodeTooMany.Errorf("a sidecar serves at most %d disks; remove one, or start a second sidecar", MaxDisks)
 
@@ -37,7 +40,7 @@ func (s *Sidecar) change(f func() error) error {
 	s.changing.Lock()
 	defer s.changing.Unlock()
 	if s.exiting {
-		return control.CodeBusy.Errorf("the sidecar is exiting; send the change to the next one")
+		return errExiting
 	}
 	return f()
 }
@@ -61,9 +64,12 @@ func (s *Sidecar) launch(d *Disk) {
 			<-old.stopped
 		}
 		d.err = d.run(ctx)
+		d.failure.Store(new(errExiting))
 		s.changing.Lock()
 		defer s.changing.Unlock()
-		s.unlist(d)
+		if !s.exiting { // until the process is gone, status shows that this disk is
+			s.unlist(d)
+		}
 		s.leaving = slices.DeleteFunc(s.leaving, func(other *Disk) bool { return other == d })
 		d.noteStart(cmp.Or(d.err, context.Canceled))
 	})
@@ -82,10 +88,10 @@ func (s *Sidecar) retire(d *Disk) {
 	d.stop()
 }
 
-func socketConflict(disks []*Disk, spec *DiskSpec) error {
+func conflictWith(disks []*Disk, spec *DiskSpec) error {
 	for _, other := range disks {
-		if other.spec.Socket.sameAs(spec.Socket) {
-			return control.CodeConflict.Errorf("the disk %s has the socket %s; give this one another socket-path", other.name, spec.Socket.Path)
+		if err := conflict(&other.spec, spec); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -106,7 +112,7 @@ func (s *Sidecar) Add(ctx context.Context, name string, disk control.NewDisk) (c
 		return false, control.CodeBusy.Errorf("the disk %s is still starting; repeat the call to wait for it", name)
 	}
 	switch err := d.startErr; {
-	case err == nil && disk.Permanent:
+	case err == nil && disk.Permanent && !created:
 		return created, s.Update(name, control.Change{Permanent: true})
 	case err == nil:
 		return created, nil
@@ -122,15 +128,13 @@ func (s *Sidecar) Add(ctx context.Context, name string, disk control.NewDisk) (c
 }
 
 func (s *Sidecar) findOrLaunch(name string, disk control.NewDisk) (d *Disk, created bool, err error) {
-	spec := s.latest.ParseDisk(name, disk.Settings)
+	spec := s.parseDisk(name, disk.Settings)
 	if spec.Err != nil {
 		return nil, false, spec.Err
 	}
-	s.placeSocket(&spec)
 	if d = s.find(name); d != nil {
 		// Parsed again, so that both have the same defaults.
-		have := s.latest.ParseDisk(name, *d.settings.Load())
-		if s.placeSocket(&have); d.single() || !have.sameAs(&spec) {
+		if have := s.parseDisk(name, *d.settings.Load()); d.single() || !have.sameAs(&spec) {
 			return nil, false, control.CodeConflict.Errorf("the disk %s exists, with other settings; remove it first, or choose another name", name)
 		}
 		return d, false, nil
@@ -141,7 +145,7 @@ func (s *Sidecar) findOrLaunch(name string, disk control.NewDisk) (d *Disk, crea
 	case len(disks) >= MaxDisks:
 		return nil, false, errTooMany
 	default:
-		if err := socketConflict(disks, &spec); err != nil {
+		if err := conflictWith(disks, &spec); err != nil {
 			return nil, false, err
 		}
 	}
@@ -152,10 +156,10 @@ func (s *Sidecar) findOrLaunch(name string, disk control.NewDisk) (d *Disk, crea
 			if s.find(name) != d {
 				return context.Canceled
 			}
-			if err := s.changes.add(name, &spec); err != nil {
+			if err := s.changes.add(name, &spec, disk.Permanent); err != nil {
 				return err
 			}
-			d.permanent.Store(false)
+			d.permanent.Store(s.changes.isPermanent(name))
 			d.log.Info("disk added")
 			s.api.Publish(control.EventAdded, name)
 			return nil
@@ -173,7 +177,7 @@ func (spec *DiskSpec) sameAs(other *DiskSpec) bool {
 		delete(b, key)
 	}
 	return spec.Err == nil && other.Err == nil && maps.Equal(a, b) &&
-		slices.Equal(spec.Targets, other.Targets) && spec.Socket.sameAs(other.Socket)
+		slices.Equal(spec.Targets, other.Targets) && samePath(spec.Socket.Path, other.Socket.Path)
 }
 
 // Remove implements [control.Sidecar]. The disk's state file stays.
@@ -222,7 +226,7 @@ func (s *Sidecar) remove(name string, how control.Removal) error {
 
 // checkUnused also counts a VM that has lost its connection, and still lives.
 func (d *Disk) checkUnused() error {
-	if vm := d.Status().FrontEnd; vm.Attached || vm.Problem != "" {
+	if vm := d.Status().FrontEnd; vm.Attached || vm.Problem != "" || vhostuser.PeerLives(peerFile(d.path)) {
 		return control.CodeInUse.Errorf("a VM is using the disk %s; detach it first, or force the removal, after which the VM's requests hang", d.name)
 	}
 	return nil

@@ -47,11 +47,13 @@ func (s *Sidecar) newFabric(spec DiskSpec, log *zap.Logger) (_ *fabric, err erro
 	f := spec.Fabric
 	o := f.NVMe
 	o.ReadOnly, o.Queues, o.Memory, o.Logger = spec.ReadOnly, s.options.Workers, s.rdma, log
-	if o.HostSecret, o.ControllerSecret, err = f.Keys.Read(); err != nil {
-		return nil, err
-	}
-	if f.Keys.Rereadable() {
-		o.Secrets = f.Keys
+	if f.Keys != (nvmeof.KeyFiles{}) {
+		if o.HostSecret, o.ControllerSecret, err = f.Keys.Read(); err != nil {
+			return nil, err
+		}
+		if f.Keys.Rereadable() {
+			o.Secrets = f.Keys
+		}
 	}
 	if err = nvmeof.OneDisk(spec.Targets, &o); err == nil {
 		err = o.Check()

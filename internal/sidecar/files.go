@@ -66,3 +66,15 @@ func sameFile(a, b string) bool {
 	second, errB := os.Stat(b)
 	return errA == nil && errB == nil && os.SameFile(first, second)
 }
+
+// samePath compares two paths, which need not exist yet. An empty one is like no other.
+func samePath(a, b string) bool {
+	place := func(path string) string {
+		dir, _ := filepath.Abs(filepath.Dir(path))
+		if real, err := filepath.EvalSymlinks(dir); err == nil {
+			dir = real
+		}
+		return filepath.Join(dir, filepath.Base(path))
+	}
+	return a != "" && b != "" && filepath.Base(a) == filepath.Base(b) && place(a) == place(b)
+}

@@ -1,6 +1,7 @@
 package sidecar
 
 import (
+	"cmp"
 	"fmt"
 	"path/filepath"
 	"strings"
@@ -105,4 +106,30 @@ func (spec *DiskSpec) volume() string {
 		return spec.target()
 	}
 	return fmt.Sprint(o.Subsystem, "/", o.NamespaceID, "/", o.Volume)
+}
+
+// stateFile is empty for a disk that has none.
+func (spec *DiskSpec) stateFile() string {
+	switch f := &spec.Fabric; {
+	case spec.Err != nil || !onFabric(spec.Targets):
+		return ""
+	case f.NVMe.StateFile != "":
+		return f.NVMe.StateFile
+	case f.StateDir != "":
+		return filepath.Join(f.StateDir, control.Name(spec.Socket.Path)+stateSuffix)
+	}
+	return spec.Socket.Path + stateSuffix
+}
+
+// conflict refuses two disks with one socket or one state file, since a VM could get the
+// wrong volume, or a volume the wrong fences.
+func conflict(a, b *DiskSpec) error {
+	names := cmp.Or(a.Name, control.Name(a.Socket.Path)) + " and " + b.Name
+	switch {
+	case samePath(a.Socket.Path, b.Socket.Path):
+		return control.CodeConflict.Errorf("the disks %s have the same socket, %s; give each its own socket-path", names, b.Socket.Path)
+	case samePath(a.stateFile(), b.stateFile()):
+		return control.CodeConflict.Errorf("the disks %s have the same state file, %s; give each its own state-file", names, b.stateFile())
+	}
+	return nil
 }

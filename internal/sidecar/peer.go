@@ -47,7 +47,7 @@ func (l peerListener) Accept() (net.Conn, error) {
 }
 
 func (l peerListener) check(conn *net.UnixConn) error {
-	text, err := os.ReadFile(l.pidFile)
+	text, err := patiently(func() ([]byte, error) { return os.ReadFile(l.pidFile) })
 	if err != nil {
 		return fmt.Errorf("%w; --peer-pidfile must name a file that this user can read", err)
 	}

@@ -5,6 +5,7 @@ package sidecar
 import (
 	"context"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -44,6 +45,8 @@ type Sidecar struct {
 
 	ctx     context.Context // of the disks
 	running sync.WaitGroup  // of the disks
+
+	reloading sync.Mutex // taken before changing
 
 	// changing is held for each change. Nothing waits for storage with it, and no status needs it.
 	changing sync.Mutex
@@ -110,6 +113,7 @@ func Run(ctx context.Context, config Configuration, hangups <-chan os.Signal) er
 		case <-ctx.Done():
 			notify(daemon.SdNotifyStopping)
 			s.exit(true)
+			s.stopStuckDisks()
 			return nil
 		}
 	}
@@ -123,6 +127,21 @@ func (s *Sidecar) exit(orderly bool) {
 		if err := s.changes.endProcess(); err != nil {
 			s.log.Warn("run-time changes may outlast this restart", zap.Error(err))
 		}
+	}
+}
+
+// stopStuckDisks stops those disks first that may take their whole stop timeout. The next
+// process cannot start before that, so the others serve meanwhile.
+func (s *Sidecar) stopStuckDisks() {
+	stuck := slices.DeleteFunc(s.list(), func(d *Disk) bool {
+		status := d.Status()
+		return (status.State == control.StateLive || status.State == control.StateDegraded) && d.meter.Oldest() < time.Second
+	})
+	for _, d := range stuck {
+		d.stop()
+	}
+	for _, d := range stuck {
+		<-d.stopped
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -42,17 +41,6 @@ func (e endpoint) Close() error {
 	return e.conn.Close()
 }
 
-func (f SocketSpec) sameAs(other SocketSpec) bool {
-	place := func(path string) string {
-		dir, _ := filepath.Abs(filepath.Dir(path))
-		if real, err := filepath.EvalSymlinks(dir); err == nil {
-			dir = real
-		}
-		return filepath.Join(dir, filepath.Base(path))
-	}
-	return f.Path != "" && other.Path != "" && filepath.Base(f.Path) == filepath.Base(other.Path) && place(f.Path) == place(other.Path)
-}
-
 // inheritOnly settles where the VM of a sidecar's only disk connects. The path is empty for
 // an inherited socket that has none of its own.
 func (f SocketSpec) inheritOnly(activated []*os.File) (SocketSpec, error) {
@@ -84,7 +72,7 @@ func (f SocketSpec) inheritOnly(activated []*os.File) (SocketSpec, error) {
 // inheritByPath takes the listening socket that has the disk's path, if systemd has passed one.
 func (f *SocketSpec) inheritByPath(activated []*os.File) {
 	for _, file := range activated {
-		if path, listening, _ := inspectSocket(file); listening && f.sameAs(SocketSpec{Path: path}) {
+		if path, listening, _ := inspectSocket(file); listening && samePath(f.Path, path) {
 			f.inherited = file
 		}
 	}

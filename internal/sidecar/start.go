@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -17,7 +18,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 )
 
-// startSingle starts the disk that the flags describe. Its end is the process's.
+// startSingle starts the disk that the flags describe. If it is the only one, its end is the process's.
 func (s *Sidecar) startSingle(ctx context.Context) (ended <-chan error, err error) {
 	o := &s.options
 	spec := o.Disks[0]
@@ -27,11 +28,27 @@ func (s *Sidecar) startSingle(ctx context.Context) (ended <-chan error, err erro
 	if path := spec.Socket.Path; path != "" {
 		o.Name, o.SocketDir = cmp.Or(o.Name, control.Name(path)), cmp.Or(o.SocketDir, filepath.Dir(path))
 	}
-	d := s.newDisk(spec, false)
-	d.retries, d.beforeServing, s.singleName = false, s.serveMetrics, d.name
 	s.changing.Lock()
-	s.restore([]*Disk{d})
+	d, others := s.newDisk(spec, false), s.loadAdded()
+	others = slices.DeleteFunc(others, func(other *Disk) bool { return other.name == d.name })
+	s.changes.follow(d.name, &spec)
+	s.changes.forgetAllBut([]string{d.name})
+	for i, other := range others {
+		if err := conflict(&spec, &other.spec); err != nil {
+			others[i] = s.newDisk(refused(other.spec, err), true)
+		}
+	}
+	// With other disks to serve, the process goes on without this one.
+	if s.singleName, d.retries = d.name, len(others) > 0 && d.path != ""; !d.retries {
+		d.beforeServing = s.serveMetrics
+	}
+	goesOn := d.retries
+	s.launchAll(append([]*Disk{d}, others...))
 	s.changing.Unlock()
+	if goesOn {
+		s.awaitStarts(ctx)
+		return nil, s.serveMetrics()
+	}
 	select {
 	case <-d.started:
 	case <-ctx.Done():
@@ -55,13 +72,6 @@ func (s *Sidecar) startSections(ctx context.Context) (ended <-chan error, err er
 		return nil, err
 	}
 	specs := s.placeSockets(o.Disks)
-	if len(specs) > 0 && !slices.ContainsFunc(specs, func(spec DiskSpec) bool { return spec.Err == nil }) {
-		return nil, usage.Wrap(specs[0].Err)
-	}
-	var disks []*Disk
-	for _, spec := range specs {
-		disks = append(disks, s.newDisk(spec, false))
-	}
 	if err := s.serveMetrics(); err != nil {
 		return nil, err
 	}
@@ -70,13 +80,21 @@ func (s *Sidecar) startSections(ctx context.Context) (ended <-chan error, err er
 	server, err := control.StartAPI(filepath.Join(o.SocketDir, o.Name+control.APISuffix), s.api, s.statuses, s.log)
 	if err == nil {
 		s.servers = append(s.servers, server)
-		s.restore(disks)
+		disks := s.restore(specs)
+		if len(disks) > 0 && !slices.ContainsFunc(disks, func(d *Disk) bool { return d.spec.Err == nil }) {
+			disks, err = nil, usage.Wrap(disks[0].spec.Err)
+		}
+		s.launchAll(disks)
 	}
 	s.changing.Unlock()
-	if err != nil {
-		return nil, err
+	if err == nil {
+		s.awaitStarts(ctx)
 	}
+	return nil, err
+}
 
+// awaitStarts tells systemd when every disk has started or failed, or has taken too long.
+func (s *Sidecar) awaitStarts(ctx context.Context) {
 	start := beginServiceStart("")
 	defer start.end(ctx)
 	limit := time.After(startPatience)
@@ -86,20 +104,18 @@ func (s *Sidecar) startSections(ctx context.Context) (ended <-chan error, err er
 		case <-limit:
 			limit = time.After(0)
 		case <-ctx.Done():
-			return nil, nil
+			return
 		}
 	}
 	start.succeeded()
-	return nil, nil
 }
 
-// chooseSocketDir falls back on the first socket's folder, and then on that of the service.
+// chooseSocketDir falls back on the folder of the first section's socket, and then on that of the service.
 func (o *Options) chooseSocketDir() (string, error) {
 	dir := o.SocketDir
-	for _, spec := range o.Disks {
-		if dir == "" && spec.Socket.Path != "" && spec.Err == nil {
-			dir = filepath.Dir(spec.Socket.Path)
-		}
+	// A later section, or a mistake in this one, must not move the folder.
+	if dir == "" && len(o.Disks) > 0 && o.Disks[0].Socket.Path != "" {
+		dir = filepath.Dir(o.Disks[0].Socket.Path)
 	}
 	folders := control.ThisHost().Folders
 	if dir == "" && unix.Access(folders[0], unix.W_OK) == nil {
@@ -115,8 +131,7 @@ func (o *Options) chooseSocketDir() (string, error) {
 	return dir, nil
 }
 
-// placeSockets gives each disk a socket. It refuses all that share one, since a VM could
-// otherwise get the wrong volume, and those past the limit.
+// placeSockets gives each disk a socket. It refuses all that conflict, and those past the limit.
 func (s *Sidecar) placeSockets(specs []DiskSpec) []DiskSpec {
 	specs = slices.Clone(specs)
 	for i := range specs {
@@ -125,8 +140,8 @@ func (s *Sidecar) placeSockets(specs []DiskSpec) []DiskSpec {
 			specs[i].Err = cmp.Or(specs[i].Err, errTooMany)
 		}
 		for j := range i {
-			if a, b := &specs[j], &specs[i]; a.Socket.sameAs(b.Socket) {
-				err := fmt.Errorf("the disks %s and %s have the same socket, %s; give each its own socket-path", a.Name, b.Name, a.Socket.Path)
+			a, b := &specs[j], &specs[i]
+			if err := conflict(a, b); err != nil {
 				a.Err, b.Err = cmp.Or(a.Err, err), cmp.Or(b.Err, err)
 			}
 		}
@@ -142,29 +157,80 @@ func (s *Sidecar) placeSocket(spec *DiskSpec) {
 	socket.inheritByPath(s.activated)
 }
 
-// restore starts the disks of the settings, as the last process changed them, and those
-// that it added. It needs s.changing.
-func (s *Sidecar) restore(configured []*Disk) {
+// loadAdded reads the last process's changes, and returns the disks that it added. It needs s.changing.
+func (s *Sidecar) loadAdded() (disks []*Disk) {
 	s.changes.load(&s.options, s.log)
 	s.logLevel.SetLevel(s.changes.logLevel(s.options.LogLevel))
+	for name, settings := range s.changes.addedDisks() {
+		disks = append(disks, s.newDisk(s.parseDisk(name, settings), true))
+	}
+	return disks
+}
+
+func (s *Sidecar) parseDisk(name string, settings control.Settings) DiskSpec {
+	spec := s.latest.ParseDisk(name, settings)
+	s.placeSocket(&spec)
+	return spec
+}
+
+// restore returns the disks to start with. Where a section and what the last process
+// served disagree, the latter stays, since a VM may be using it. It needs s.changing.
+func (s *Sidecar) restore(sections []DiskSpec) (disks []*Disk) {
+	kept := s.loadAdded()
 	var names []string
-	var disks []*Disk
-	for _, d := range configured {
-		if names = append(names, d.name); s.changes.follow(d.name, &d.spec) {
-			disks = append(disks, d)
+	var served []DiskSpec
+	for _, spec := range sections {
+		if err := s.changes.checkSection(&spec); err != nil {
+			served = append(served, refused(DiskSpec{Name: Placeholder("section " + spec.Name)}, err))
+		}
+		if names = append(names, spec.Name); s.changes.follow(spec.Name, &spec) {
+			served = append(served, spec)
 		}
 	}
-	s.changes.forgetAllBut(names)
-	for name, settings := range s.changes.addedDisks() {
-		spec := s.options.ParseDisk(name, settings)
-		s.placeSocket(&spec)
-		spec.Err = cmp.Or(spec.Err, socketConflict(disks, &spec))
-		disks = append(disks, s.newDisk(spec, true))
+	kept = slices.DeleteFunc(kept, func(d *Disk) bool { return !s.changes.isAdded(d.name) }) // a section has taken it over
+
+	awaited := s.changes.awaitedSections()
+	for _, name := range slices.Sorted(maps.Keys(awaited)) {
+		old := s.parseDisk(name, awaited[name].Settings)
+		old.Socket.Path = awaited[name].Socket
+		if s.changes.isAdded(name) || conflictWith(kept, &old) != nil ||
+			slices.ContainsFunc(served, func(spec DiskSpec) bool { return spec.Err == nil && samePath(spec.Socket.Path, old.Socket.Path) }) {
+			continue
+		}
+		d := s.newDisk(old, false)
+		d.log.Error("a VM waits for a disk whose section is gone, wrong or on another socket, so it is served as before; correct the file and reload",
+			zap.String("socket", d.path))
+		served = slices.DeleteFunc(served, func(spec DiskSpec) bool { return spec.Name == name })
+		kept, names = append(kept, d), append(names, name)
 	}
+	s.changes.forgetAllBut(names)
+
+	for _, spec := range served {
+		if err := conflictWith(kept, &spec); err != nil {
+			spec = refused(spec, err)
+		}
+		disks = append(disks, s.newDisk(spec, false))
+	}
+	return append(disks, kept...)
+}
+
+// refused is a disk that fails, and leaves its socket to another.
+func refused(spec DiskSpec, cause error) DiskSpec {
+	spec.Err, spec.Socket = cmp.Or(spec.Err, cause), SocketSpec{}
+	return spec
+}
+
+// launchAll needs s.changing.
+func (s *Sidecar) launchAll(disks []*Disk) {
 	for _, d := range disks {
 		s.launch(d)
 	}
 	close(s.listed)
+	if len(disks) > 0 && !s.options.single() {
+		if err := s.changes.noteSections(disks); err != nil {
+			s.log.Warn("cannot remember the sections for the next process", zap.Error(err))
+		}
+	}
 }
 
 func (s *Sidecar) serveMetrics() error {
