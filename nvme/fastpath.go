@@ -30,8 +30,9 @@ func (q *queue) postFast(reqs []*block.Request) []*block.Request {
 	if q.current != nil || q.waiting.Len() > 0 || len(q.usable) == 0 || q.usable[0].fast.batcher == nil || q.now < q.snapshot.fencesEnd {
 		return reqs
 	}
-	best, size := q.usable[:q.snapshot.best], q.snapshot.size
-	deadline := after(q.now, q.host.IOTimeout)
+	snapshot, now := q.snapshot, q.now
+	best, size := q.usable[:snapshot.best], snapshot.size
+	deadline := after(now, q.host.IOTimeout)
 	lastOp := block.OpWrite
 	if q.host.ReadOnly {
 		lastOp = block.OpRead
@@ -48,6 +49,9 @@ func (q *queue) postFast(reqs []*block.Request) []*block.Request {
 			continue
 		}
 		cmd := qp.free.At(len(qp.fast.batch))
+		t := q.newTask(req)
+		t.fastUnder, t.ioQueue, t.began, t.issued, t.open = snapshot, qp, now, req.Length, 1
+		cmd.task, cmd.start, cmd.deadline = t, 0, deadline
 		cmd.Transfer, cmd.ToTarget, cmd.Length = Direct, req.Op == block.OpWrite, int(req.Length)
 		if cmd.ToTarget && cmd.Length <= qp.planner.CapsuleBytes && qp.planner.CapsuleParts > 0 {
 			cmd.Transfer = Capsule
@@ -55,9 +59,6 @@ func (q *queue) postFast(reqs []*block.Request) []*block.Request {
 		opcode, control := qp.transferCodes(req)
 		qp.reset(cmd, opcode)
 		cmd.entry().SetRange(qp.blocks(req.Offset), uint32(qp.blocks(req.Length)), control)
-		t := q.newTask(req)
-		t.fastUnder, t.ioQueue, t.began, t.issued, t.open = q.snapshot, qp, q.now, req.Length, 1
-		cmd.task, cmd.start, cmd.deadline = t, 0, deadline
 		qp.fast.batch = append(qp.fast.batch, Whole{&cmd.Command, &req.Segments[0]})
 	}
 	for _, qp := range best {
@@ -90,7 +91,7 @@ func (q *queue) postBatch(qp *ioQueue) {
 // nothing has changed since postFast, and no flush has to follow.
 func (q *queue) finishFast(qp *ioQueue, cmd *command) bool {
 	t, c := cmd.task, qp.controller
-	if t.fastUnder != q.snapshot || t.canceled || cmd.ToTarget && c.needsFlush(t.req) {
+	if t.fastUnder != q.snapshot || cmd.ToTarget && c.needsFlush(t.req) {
 		return false
 	}
 	if cmd.ToTarget && c.staysCached(t.req) {

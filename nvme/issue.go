@@ -150,7 +150,7 @@ func (q *queue) advanceTransfer(t *task, write bool) bool {
 		if cmd == nil {
 			return false
 		}
-		s := qp.planner.next(t.cursor, write)
+		s := qp.planner.next(&t.cursor, write)
 		cmd.Pieces = t.cursor.take(cmd.Pieces, s.length)
 		cmd.Transfer, cmd.ToTarget, cmd.Length, cmd.reason = s.transfer, write, s.length, s.reason
 		cmd.entry().SetRange(qp.blocks(t.req.Offset+t.issued), uint32(qp.blocks(uint64(s.length))), control)
@@ -158,7 +158,7 @@ func (q *queue) advanceTransfer(t *task, write bool) bool {
 			return false
 		}
 		t.issued += uint64(s.length)
-		t.cursor = t.cursor.advance(s.length)
+		t.cursor.advance(s.length)
 	}
 	return true
 }
@@ -176,7 +176,7 @@ func (q *queue) resolve(t *task, write bool) bool {
 	}
 	t.cursor.pieces, t.cursor.skip, t.cursor.left = pieces, 0, int(t.req.Length)
 	if t.issued > 0 {
-		t.cursor = t.cursor.advance(int(t.issued))
+		t.cursor.advance(int(t.issued))
 	}
 	return true
 }

@@ -18,23 +18,25 @@ type cursor struct {
 	left   int // a multiple of the block size
 }
 
-func (c cursor) advance(n int) cursor {
+func (c *cursor) advance(n int) {
 	c.left -= n
 	c.skip += n
 	for len(c.pieces) > 0 && c.skip >= len(c.pieces[0].Data) {
 		c.skip -= len(c.pieces[0].Data)
 		c.pieces = c.pieces[1:]
 	}
-	return c
 }
 
 // take appends the next n bytes to dst.
-func (c cursor) take(dst []Piece, n int) []Piece {
+func (c *cursor) take(dst []Piece, n int) []Piece {
 	for i, skip := 0, c.skip; n > 0; i, skip = i+1, 0 {
-		p := c.pieces[i]
-		p.Data, p.Addr = p.Data[skip:min(len(p.Data), skip+n)], p.Addr+uint64(skip)
-		dst = append(dst, p)
-		n -= len(p.Data)
+		// Field by field: a plain assignment would read fresh fields in wider loads,
+		// which wait until those have reached the cache.
+		dst = append(dst, Piece{})
+		from, to := &c.pieces[i], &dst[len(dst)-1]
+		to.Data, to.Addr = from.Data[skip:min(len(from.Data), skip+n)], from.Addr+uint64(skip)
+		to.Key, to.Copy, to.WholePages = from.Key, from.Copy, from.WholePages
+		n -= len(to.Data)
 	}
 	return dst
 }
@@ -66,7 +68,7 @@ type step struct {
 }
 
 // next plans the command at c, which has bytes left.
-func (p *planner) next(c cursor, toTarget bool) step {
+func (p *planner) next(c *cursor, toTarget bool) step {
 	best := p.inPlace(c, toTarget)
 	if best.length == c.left || best.length >= p.worthACommand() {
 		return best
@@ -91,7 +93,7 @@ func (p *planner) worthACommand() int {
 
 // inPlace is the longest command that needs no copy. Its length may be zero. The
 // capsule wins a tie, since it saves the target a round trip.
-func (p *planner) inPlace(c cursor, toTarget bool) step {
+func (p *planner) inPlace(c *cursor, toTarget bool) step {
 	limit := min(c.left, p.transferBytes)
 	var capsule int
 	if toTarget && p.CapsuleBytes > 0 {
@@ -109,7 +111,7 @@ func (p *planner) inPlace(c cursor, toTarget bool) step {
 }
 
 // reach is the most whole blocks, in bytes, that so many pieces can address.
-func (p *planner) reach(c cursor, parts, limit int, pagesToo bool) (best int) {
+func (p *planner) reach(c *cursor, parts, limit int, pagesToo bool) (best int) {
 	total, skip := 0, c.skip
 	for i := range c.pieces[:min(parts, len(c.pieces))] {
 		piece := &c.pieces[i]
@@ -137,11 +139,11 @@ func (p *planner) reach(c cursor, parts, limit int, pagesToo bool) (best int) {
 }
 
 // copied runs from c up to the first block that is worth a command in place.
-func (p *planner) copied(c cursor, toTarget bool) step {
+func (p *planner) copied(c *cursor, toTarget bool) step {
 	s := step{transfer: Copy}
 	limit := min(c.left, p.transferBytes, p.CopyBytes) &^ (p.blockBytes - 1)
-	for at := c; s.length < limit; {
-		if s.length > 0 && p.inPlace(at, toTarget).length >= p.worthACommand() {
+	for at := *c; s.length < limit; {
+		if s.length > 0 && p.inPlace(&at, toTarget).length >= p.worthACommand() {
 			break
 		}
 		n := p.blockBytes
@@ -149,7 +151,7 @@ func (p *planner) copied(c cursor, toTarget bool) step {
 			n = max(n, min(len(piece.Data)-at.skip, limit-s.length)&^(p.blockBytes-1))
 		}
 		s.length += n
-		at = at.advance(n)
+		at.advance(n)
 	}
 	for i, seen := 0, -c.skip; seen < s.length && s.reason == NoCopy; i++ {
 		s.reason = c.pieces[i].Copy

@@ -15,11 +15,11 @@ func planAll(p *planner, pieces []Piece, toTarget bool) (steps []step, parts [][
 		c.left += len(piece.Data)
 	}
 	for c.left > 0 {
-		s := p.next(c, toTarget)
+		s := p.next(&c, toTarget)
 		if steps, parts = append(steps, s), append(parts, c.take(nil, s.length)); s.length == 0 {
 			break
 		}
-		c = c.advance(s.length)
+		c.advance(s.length)
 	}
 	return steps, parts
 }

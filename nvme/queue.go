@@ -168,7 +168,7 @@ func (q *queue) Cancel(match func(*block.Request) bool) {
 	q.now = q.host.sys.Now()
 	for _, t := range q.tasks {
 		if t.req != nil && t.group == nil && match(t.req) {
-			t.canceled = true
+			t.canceled, t.fastUnder = true, nil
 		}
 	}
 	for _, t := range q.tasks {
