@@ -60,39 +60,41 @@ func Topics(fs *pflag.FlagSet) (topics []*pflag.FlagSet) {
 	return topics
 }
 
-const helpTemplate = `{{wrap .Long}}
-Usage:
-{{if not .HasParent}}{{with default .}}  {{.Root.Name}} {{slice .Use (len .Name) | trim}}
-{{end}}{{end}}  {{.UseLine}}
-{{with .Commands}}
-Commands:
-{{range .}}{{if not .Hidden}}  {{rpad .Name 11}} {{.Short}}
-{{end}}{{end}}{{end}}{{range topics .Flags}}
-{{.Name}}:
-{{.FlagUsagesWrapped 80}}{{end}}{{if not .HasParent}}{{with default .}}
-'{{.Root.Name}} help {{.Name}}' describes the flags of the default command:
-{{wrap (names .Flags)}}{{template "examples" .}}{{end}}{{end}}{{template "examples" .}}
-{{- define "examples"}}{{with .Example}}
-Examples:
-{{.}}
-{{end}}{{end}}`
-
 // SetHelp makes every command's help fit 80 columns. That of root also names the flags
 // of its default command.
+//
+// A template would keep the linker from dropping unused methods, which takes megabytes.
 func SetHelp(root *cobra.Command, defaultCommand string) {
-	cobra.AddTemplateFuncs(map[string]any{
-		"topics": Topics,
-		"wrap": func(text string) string {
-			paragraph := &comment.Paragraph{Text: []comment.Text{comment.Plain(text)}}
-			return string((&comment.Printer{TextWidth: width}).Text(&comment.Doc{Content: []comment.Block{paragraph}}))
-		},
-		"default": func(root *cobra.Command) (*cobra.Command, error) {
-			cmd, _, err := root.Find([]string{defaultCommand})
-			return cmd, err
-		},
-		"names": func(fs *pflag.FlagSet) string { return "--" + strings.Join(settings.Names(fs), " --") },
+	root.SetHelpFunc(func(cmd *cobra.Command, _ []string) {
+		w, shown := cmd.OutOrStdout(), cmd
+		fmt.Fprintf(w, "%s\nUsage:\n", wrap(cmd.Long))
+		if cmd == root {
+			shown, _, _ = root.Find([]string{defaultCommand})
+			fmt.Fprintf(w, "  %s%s\n", root.Name(), strings.TrimPrefix(shown.Use, defaultCommand))
+		}
+		fmt.Fprintf(w, "  %s\n", cmd.UseLine())
+		if cmd.HasSubCommands() {
+			fmt.Fprint(w, "\nCommands:\n")
+		}
+		for _, child := range cmd.Commands() {
+			if !child.Hidden {
+				fmt.Fprintf(w, "  %-11s %s\n", child.Name(), child.Short)
+			}
+		}
+		for _, topic := range Topics(cmd.Flags()) {
+			fmt.Fprintf(w, "\n%s:\n%s", topic.Name(), topic.FlagUsagesWrapped(width))
+		}
+		if cmd == root {
+			fmt.Fprintf(w, "\n'%s help %s' describes the flags of the default command:\n", root.Name(), defaultCommand)
+			fmt.Fprintf(w, "%s", wrap("--"+strings.Join(settings.Names(shown.Flags()), " --")))
+		}
+		fmt.Fprintf(w, "\nExamples:\n%s\n", shown.Example)
 	})
-	root.SetHelpTemplate(helpTemplate)
+}
+
+func wrap(text string) []byte {
+	paragraph := &comment.Paragraph{Text: []comment.Text{comment.Plain(text)}}
+	return (&comment.Printer{TextWidth: width}).Text(&comment.Doc{Content: []comment.Block{paragraph}})
 }
 
 // Man writes one man page for root and all its commands, and ends it with some Markdown.
