@@ -59,6 +59,7 @@ func TestHook(t *testing.T) {
 	}{
 		{"failed starts", h.testFailedStarts, false},
 		{"no metadata", h.testNoMetadata, true},
+		{"own user and key", h.testOwnUserAndKey, true},
 		{"start", h.testStart, false},
 		{"other processes", h.testOtherProcesses, false},
 		{"clone", h.testClone, false},
@@ -173,6 +174,31 @@ func (h *hookTest) testNoMetadata(t *testing.T) {
 	want(t, "the domain's state", rig.Run(t, "virsh", "domstate", theDomain), "running")
 	wantNothingLeft(t)
 	rig.Run(t, "virsh", "destroy", theDomain)
+}
+
+// testOwnUserAndKey keeps a VM apart in both ways that docs/security.md describes.
+func (h *hookTest) testOwnUserAndKey(t *testing.T) {
+	const nqn, key = "nqn.2026-01.com.example:vm", "DHHC-1:00:ia6zGodOr4SEG0Zzaw398rpY0wqipUWj4jWjUh4HWUz6aQ2n:"
+	subsystem := rig.NewSubsystem(t)
+	subsystem.AllowHost(nqn, rig.Auth{Key: key})
+	volume := subsystem.AddNamespace(rig.NamespaceOptions{})
+	volume.Write(0, h.volumes["root"].Read(0, 512))
+	url := subsystem.AddPort(rig.RDMA, "192.0.2.1").URLByID(volume)
+	rig.Run(t, "sh", "-ec", `(umask 077; echo "$2" >/etc/vhost-blk-rdma/vm.key)
+		printf '%s\n' [Service] LoadCredential=key:/etc/vhost-blk-rdma/vm.key Environment=VHOST_BLK_RDMA_DHCHAP_SECRET_FILE=%d/key \
+			"Environment=VHOST_BLK_RDMA_HOSTNQN=$1" | systemctl edit --stdin "$3"`, "sh", nqn, key, sidecarUnit)
+	defer rig.Run(t, "systemctl", "revert", sidecarUnit)
+
+	// libvirt keeps files for QEMU here, and Debian lets only the default user in.
+	rig.Run(t, "chmod", "o+x", "/var/lib/libvirt/qemu")
+	const label = "<seclabel type='static' model='dac' relabel='yes'><label>lab:lab</label></seclabel></domain>"
+	domain := withDisk(t, writeXML(t, definition(t)), "own", "--boot", "--target", url)
+	rig.Run(t, "virsh", "create", writeXML(t, strings.Replace(domain, "</domain>", label, 1)))
+	// A later step counts the records and the locks.
+	defer rig.Run(t, "sh", "-c", "rm -r /var/lib/private/vhost-blk-rdma-vm/vm /dev/shm/vhost-blk-rdma-*.lock")
+	defer rig.Run(t, "virsh", "destroy", theDomain)
+	rig.WaitEcho(t, volume.Store)
+	want(t, "who may enter the socket folder", rig.Run(t, "stat", "--printf", "%G %a", sockets+"vm/vm"), "lab 710")
 }
 
 func (h *hookTest) testStart(t *testing.T) {
