@@ -27,6 +27,7 @@ func topCommand() command {
 			options := top.Options{Interval: time.Second}
 			fs.Var((*units.Duration)(&options.Interval), "interval", "`TIME` between updates")
 			fs.UintVarP(&options.Count, "count", "n", 0, "print `N` tables and stop")
+			fs.BoolVar(&options.JSON, "json", false, "print a line of JSON for each interval, in place of a table")
 			return func(ctx context.Context, args []string) error {
 				if options.Interval < 100*time.Millisecond {
 					return usage.Errorf("--interval must be at least 100ms")

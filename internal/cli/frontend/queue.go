@@ -299,7 +299,7 @@ func drainEvent(fd int) {
 }
 
 // Index is the queue's number.
-func (q *Queue) Index() int { return int(q.index) }
+func (q *Queue) Index() int { return q.index }
 
 // HasRoom tells whether a request with so many buffers fits the ring now.
 func (q *Queue) HasRoom(buffers int) bool {

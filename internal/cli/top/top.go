@@ -3,6 +3,7 @@ package top
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
 	"os"
@@ -23,6 +24,7 @@ type Options struct {
 	Interval time.Duration
 	Count    uint // print this many tables, and leave the screen alone
 	Color    bool
+	JSON     bool // print a line for each interval, in place of a table
 }
 
 const (
@@ -43,13 +45,19 @@ func Run(ctx context.Context, in, out *os.File, o Options) error {
 	defer cancel()
 	readings := make(chan reading)
 	go o.watch(ctx, readings)
+	if o.JSON {
+		return stream(ctx, readings, o.Count, func(m *model) error { return json.NewEncoder(out).Encode(m.samples()) })
+	}
 	width, _, noTerminal := term.GetSize(int(out.Fd()))
 	if noTerminal != nil || width == 0 {
 		width = streamWidth
 	} else if o.Count == 0 && term.IsTerminal(int(in.Fd())) && os.Getenv("TERM") != "dumb" {
 		return interact(ctx, in, out, readings, o.Color)
 	}
-	return stream(ctx, out, readings, screen{width: width, color: o.Color}, o.Count)
+	return stream(ctx, readings, o.Count, func(m *model) error {
+		_, err := fmt.Fprint(out, strings.Join(m.frame(screen{width: width, color: o.Color}), "\n"), "\n\n")
+		return err
+	})
 }
 
 type reading struct {
@@ -86,7 +94,7 @@ func (m *model) take(r reading) {
 	}
 }
 
-func stream(ctx context.Context, out io.Writer, readings <-chan reading, s screen, count uint) error {
+func stream(ctx context.Context, readings <-chan reading, count uint, show func(*model) error) error {
 	var m model
 	for n := uint(0); count == 0 || n <= count; n++ {
 		select {
@@ -98,7 +106,7 @@ func stream(ctx context.Context, out io.Writer, readings <-chan reading, s scree
 		if n == 0 {
 			continue // rates take two readings
 		}
-		if _, err := fmt.Fprint(out, strings.Join(m.frame(s), "\n"), "\n\n"); err != nil {
+		if err := show(&m); err != nil {
 			return err
 		}
 	}

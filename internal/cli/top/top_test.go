@@ -1,7 +1,9 @@
 package top
 
 import (
+	"context"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -112,5 +114,25 @@ func TestTrendKeepsTheNewest(t *testing.T) {
 	}
 	if got := sparkline([]time.Duration{900, 0, 1, 40, 80}, 4); got != " ▁▄█" {
 		t.Errorf("sparkline %q", got)
+	}
+}
+
+func TestJSONHasALineForEachInterval(t *testing.T) {
+	out, err := os.Create(t.TempDir() + "/out")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer out.Close()
+	var seconds uint64
+	survey := func(context.Context) ([]control.Status, error) {
+		seconds++
+		return []control.Status{busy("a", seconds, 100)}, nil
+	}
+	if err := Run(t.Context(), nil, out, Options{Survey: survey, Interval: time.Millisecond, Count: 2, JSON: true}); err != nil {
+		t.Fatal(err)
+	}
+	const want = `[{"disk":"a","socket":"a","state":"live","measured":true,"read_iops":100,"write_iops":0,"read_bytes_per_second":409600,`
+	if text, _ := os.ReadFile(out.Name()); strings.Count(string(text), want) != 2 || strings.Count(string(text), "\n") != 2 {
+		t.Errorf("got %s", text)
 	}
 }
