@@ -1,13 +1,16 @@
 package main
 
 import (
+	"context"
 	"os"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/servetest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
@@ -73,6 +76,11 @@ func TestADiskThatCannotStartIsNotTakenFromItsVM(t *testing.T) {
 	must(t, os.Remove(s.dir+"/a.img"))
 	s.start()
 	s.call("DELETE", "/v1/disks/a", "", control.CodeInUse)
+	s.call("PUT", "/v1/disks/a", `{"settings": {"blk-file": "DIR/a.img"}}`, control.CodeStartFailed)
+	for _, edited := range []string{oneDisk, "[disk a]\nblk-file = DIR/a.img\nsocket-path = DIR/other.sock\n"} {
+		s.write(edited)
+		s.call("PATCH", "/v1/sidecar", `{"reload": true}`, control.CodeInUse)
+	}
 }
 
 func TestAnAddedPathDoesNotOutliveAnEditOfTheTargets(t *testing.T) {
@@ -106,6 +114,13 @@ func TestAddedDisksServeWithoutTheFirst(t *testing.T) {
 	must(t, os.Remove(s.dir+"/first.img"))
 	s.crash()
 	s.want("b:live* vm:failed")
+
+	// A second sidecar would keep its own list of them.
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+	defer cancel()
+	if err := run(ctx, s.args); err == nil || !strings.Contains(err.Error(), "is in use") {
+		t.Errorf("a second sidecar: got %v", err)
+	}
 }
 
 func TestAChangeThatCannotBeMadePermanentSpoilsNoOther(t *testing.T) {
@@ -147,4 +162,84 @@ func TestHealthyDisksServeWhileAStuckOneStops(t *testing.T) {
 	must(t, healthy.Flush())
 	s.call("PUT", "/v1/disks/b", nullDisk, control.CodeBusy)
 	must(t, stuck.Close())
+}
+
+func (s *vmSidecar) wantPath(name string, port *faketarget.Listener) {
+	s.t.Helper()
+	if paths := s.disk(name).Status.Paths; len(paths) != 1 || !strings.Contains(port.URL(), paths[0].Address+"/") {
+		s.t.Errorf("the paths are %+v, and should be only %s", paths, port.URL())
+	}
+}
+
+func TestADiskThatStaysForItsVMKeepsItsChangedPaths(t *testing.T) {
+	for name, edited := range map[string]string{"gone": "", "moved": "[disk a]\ntarget = null:1G\nsocket-path = DIR/other.sock\n"} {
+		t.Run(name, func(t *testing.T) {
+			old, moved := newTarget(t).Listen(), newTarget(t).Listen()
+			s := startSidecar(t, "[disk a]\ntarget = "+old.URL()+"\n")
+			s.call("PATCH", "/v1/disks/a", `{"add_paths": ["`+moved.URL()+`"]}`, 200)
+			eventually(t, "the path", func() bool { status := s.disk("a").Status; return status.LivePaths() == 2 })
+			s.call("PATCH", "/v1/disks/a", `{"remove_paths": ["`+old.URL()+`"], "permanent": true}`, 200)
+			servetest.Attach(t, s.dir+"/vm-a.sock")
+			s.write(edited)
+			_, answer := s.send("PATCH", "/v1/sidecar", `{"reload": true}`)
+			must(t, answer.Body.Close())
+			s.crash()
+			s.wantPath("a", moved)
+		})
+	}
+}
+
+func TestASectionTakesOverOnlyTheSameDisk(t *testing.T) {
+	ours, copied := newTarget(t).Listen(), newTarget(t).Listen()
+	for _, section := range []string{"target = " + copied.URL(), "socket-path = DIR/other.sock\ntarget = " + ours.URL()} {
+		s := startSidecar(t, oneDisk)
+		s.call("PUT", "/v1/disks/b", `{"settings": {"target": "`+ours.URL()+`"}, "permanent": true}`, 201)
+		s.write(oneDisk + "[disk b]\n" + section + "\n")
+		s.crash()
+		s.want("[section b]:failed a:live b:live")
+		s.wantPath("b", ours)
+	}
+}
+
+func TestNoOtherSectionTakesTheSocketOfAWaitingVM(t *testing.T) {
+	s := startSidecar(t, oneDisk)
+	servetest.Attach(t, s.dir+"/vm-a.sock")
+	s.write("[disk b]\ntarget = null:2G\nsocket-path = DIR/vm-a.sock\n")
+	s.crash()
+	s.want("a:live b:failed")
+}
+
+func TestAReloadOfTheTargetsEndsAddedPaths(t *testing.T) {
+	old, moved := newTarget(t), newTarget(t).Listen()
+	s := startSidecar(t, "[disk a]\ntarget = "+old.Listen().URL()+"\n")
+	s.call("PATCH", "/v1/disks/a", `{"add_paths": ["`+old.Listen().URL()+`"]}`, 200)
+	s.write("[disk a]\ntarget = " + moved.URL() + "\n")
+	eventually(t, "a reload that can remove the old paths", func() bool {
+		_, answer := s.send("PATCH", "/v1/sidecar", `{"reload": true}`)
+		must(t, answer.Body.Close())
+		return answer.StatusCode == 200
+	})
+	s.wantPath("a", moved)
+}
+
+func TestAFailedEditIsNotTheDisksSetting(t *testing.T) {
+	down := newTarget(t).Listen()
+	down.Down()
+	s := startSidecar(t, "[disk a]\ntarget = "+newTarget(t).Listen().URL()+"\n")
+	s.write("[disk a]\ntarget = " + down.URL() + "\n")
+	s.call("PATCH", "/v1/sidecar", `{"reload": true}`, control.CodeInvalid)
+	s.call("PUT", "/v1/disks/a", `{"settings": {"target": "`+down.URL()+`"}}`, control.CodeConflict)
+}
+
+func TestAnEditDoesNotMoveTheFolderUnderAVM(t *testing.T) {
+	const second = "[disk b]\ntarget = null:1G\nsocket-path = DIR/sub/b.sock\n"
+	s := newSidecar(t, oneDisk+"socket-path = DIR/a.sock\n"+second)
+	must(t, os.Mkdir(s.dir+"/sub", 0o700))
+	s.args = s.args[:2]
+	s.start()
+	servetest.Attach(t, s.dir+"/sub/b.sock")
+	s.write(second)
+	s.call("PATCH", "/v1/sidecar", `{"reload": true}`, control.CodeInUse)
+	s.write("socket-dir = DIR\n" + second)
+	s.call("PATCH", "/v1/sidecar", `{"reload": true}`, 200)
 }

@@ -98,8 +98,3 @@ func (c diskChanges) under(spec *DiskSpec) diskChanges {
 	}
 	return c
 }
-
-// contests tells whether a section names another volume than the disk that was added under its name.
-func (c diskChanges) contests(section *DiskSpec) bool {
-	return c.Added != nil && section.Err == nil && c.Replaces != digest(section.Settings) && c.Volume != section.volume()
-}

@@ -20,6 +20,7 @@ type changeStore struct {
 	current   changes // in force; a crash keeps them
 	permanent changes // a reboot keeps these
 	files     changeFiles
+	parse     func(name string, settings control.Settings) DiskSpec
 }
 
 func (s *changeStore) load(o *Options, log *zap.Logger) {
@@ -57,8 +58,10 @@ func (s *changeStore) follow(name string, spec *DiskSpec) (served bool) {
 	s.each(func(c *changes) {
 		disk := c.Disks[name]
 		switch {
-		case spec.Err != nil, disk.Replaces == digest(spec.Settings), disk.contests(spec):
-		case disk.Replaces != "", disk.Added != nil, disk.Volume != spec.volume():
+		case spec.Err != nil, disk.Replaces == digest(spec.Settings), s.contests(name, disk, spec):
+		case disk.Added != nil: // the section takes the disk over
+			c.set(name, diskChanges{Volume: disk.Volume, Paths: disk.Paths, PathsOver: disk.PathsOver}.under(spec))
+		case disk.Replaces != "", disk.Volume != spec.volume():
 			delete(c.Disks, name)
 		default:
 			c.set(name, disk.under(spec))
@@ -68,10 +71,20 @@ func (s *changeStore) follow(name string, spec *DiskSpec) (served bool) {
 	return disk.Replaces == "" && disk.Added == nil
 }
 
-// checkSection refuses a section that would take an added disk's name for another volume.
+// contests tells whether a section differs, in a way that a VM would notice, from the disk that
+// was added under its name. Addresses count, since a copy of a volume has the same identifiers.
+func (s *changeStore) contests(name string, disk diskChanges, section *DiskSpec) bool {
+	if disk.Added == nil || section.Err != nil || disk.Replaces == digest(section.Settings) {
+		return false
+	}
+	added := s.parse(name, disk.Added)
+	return !sameStorage(&added, section) || !samePath(added.Socket.Path, section.Socket.Path)
+}
+
+// checkSection refuses a section that would take an added disk's name for another disk.
 func (s *changeStore) checkSection(section *DiskSpec) error {
-	if s.current.Disks[section.Name].contests(section) {
-		return control.CodeConflict.Errorf("the section %s names another volume than the disk that was added under that name; remove that disk, or rename the section", section.Name)
+	if s.contests(section.Name, s.current.Disks[section.Name], section) {
+		return control.CodeConflict.Errorf("the section %s names another volume, target or socket than the disk that was added under that name; remove that disk, or rename the section", section.Name)
 	}
 	return nil
 }

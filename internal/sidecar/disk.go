@@ -56,6 +56,7 @@ type Disk struct {
 	// applied has the last reading of the settings that can change, and the first of the
 	// others. It needs Sidecar.changing.
 	applied       reading
+	stalePaths    bool                             // a reload could not remove them yet. It needs Sidecar.changing.
 	settings      atomic.Pointer[control.Settings] // as last read
 	permanent     atomic.Bool
 	restartNeeded atomic.Pointer[[]string]

@@ -111,7 +111,11 @@ func (s *Sidecar) Add(ctx context.Context, name string, disk control.NewDisk) (c
 	case <-ctx.Done():
 		return false, control.CodeBusy.Errorf("the disk %s is still starting; repeat the call to wait for it", name)
 	}
-	switch err := d.startErr; {
+	err = d.startErr
+	if failure := d.failure.Load(); err == nil && failure != nil {
+		err = *failure
+	}
+	switch {
 	case err == nil && disk.Permanent && !created:
 		return created, s.Update(name, control.Change{Permanent: true})
 	case err == nil:

@@ -69,7 +69,8 @@ func (d *Disk) apply(fresh reading) error {
 		return nil
 	}
 	// Paths go in a step of their own, which fails while no other path works.
-	if _, err := d.change(control.Change{RemovePaths: remove}, false); err != nil {
+	_, err := d.change(control.Change{RemovePaths: remove}, false)
+	if d.stalePaths = err != nil; d.stalePaths {
 		d.applied.urls = append(d.applied.urls, missingFrom(d.applied.urls, fresh.urls)...)
 		return fmt.Errorf("the other edits are applied, but not the removal of %s: %w; then reload again", strings.Join(remove, " and "), err)
 	}
@@ -87,20 +88,22 @@ func (d *Disk) onlyPathsDiffer(fresh reading) bool {
 		before.Subsystem == after.Subsystem && before.NamespaceID == after.NamespaceID && before.Volume == after.Volume
 }
 
-// pathChanges leaves out what the set command has done already.
+// pathChanges makes an edited list of targets the disk's paths. That ends the API's changes
+// of them, since an added path may lead to a server that the volume has been copied away from.
 func (d *Disk) pathChanges(urls []nvmeof.URL) (add, remove []string) {
-	paths := d.Status().Paths
-	find := func(u nvmeof.URL) int {
-		return slices.IndexFunc(paths, func(p control.Path) bool { return p.Transport == u.Transport && p.Address == u.Address() })
+	if pathsText(urls) == pathsText(d.applied.urls) && !d.stalePaths {
+		return nil, nil
 	}
-	for _, u := range missingFrom(d.applied.urls, urls) {
-		if i := find(u); i < 0 || paths[i].State == control.StateFailed {
+	paths := d.Status().Paths
+	leads := func(u nvmeof.URL, p control.Path) bool { return p.Transport == u.Transport && p.Address == u.Address() }
+	for _, u := range missingFrom(nil, urls) {
+		if !slices.ContainsFunc(paths, func(p control.Path) bool { return leads(u, p) && p.State != control.StateFailed }) {
 			add = append(add, u.Endpoint().String())
 		}
 	}
-	for _, u := range missingFrom(urls, d.applied.urls) {
-		if find(u) >= 0 {
-			remove = append(remove, u.Endpoint().String())
+	for _, p := range paths {
+		if !slices.ContainsFunc(urls, func(u nvmeof.URL) bool { return leads(u, p) }) {
+			remove = append(remove, p.Transport+"://"+p.Address)
 		}
 	}
 	return add, remove

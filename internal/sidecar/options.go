@@ -108,6 +108,11 @@ func (spec *DiskSpec) volume() string {
 	return fmt.Sprint(o.Subsystem, "/", o.NamespaceID, "/", o.Volume)
 }
 
+// sameStorage tells whether two disks name one volume, at the same addresses.
+func sameStorage(a, b *DiskSpec) bool {
+	return a.volume() == b.volume() && pathsText(a.Targets) == pathsText(b.Targets)
+}
+
 // stateFile is empty for a disk that has none.
 func (spec *DiskSpec) stateFile() string {
 	switch f := &spec.Fabric; {

@@ -46,6 +46,10 @@ func (s *Sidecar) reread() (Options, error) {
 	case o.single():
 		return o, s.checkSpec(o.Disks[0], s.singleName)
 	}
+	inUse := func(d *Disk) bool { return d.checkUnused() != nil }
+	if dir := s.options.SocketDir; !samePath(o.wantedSocketDir(), dir) && slices.ContainsFunc(s.list(), inUse) {
+		return o, control.CodeInUse.Errorf("the edit moves the sockets' folder, so a restart would lose disks that a VM is using; put socket-dir = %s above the first section", dir)
+	}
 	o.Disks = s.placeSockets(o.Disks)
 	var checks sync.WaitGroup
 	for i, spec := range o.Disks {
@@ -106,7 +110,6 @@ func (s *Sidecar) follow(fresh Options) error {
 			names[0] = s.singleName
 		}
 	}
-	s.changes.forgetAllBut(names)
 
 	var failures []error
 	for _, d := range s.list() {
@@ -114,6 +117,11 @@ func (s *Sidecar) follow(fresh Options) error {
 			failures = append(failures, s.dropSection(d, slices.ContainsFunc(names, isPlaceholder)))
 		}
 	}
+	known := slices.Clone(names)
+	for _, d := range s.list() { // some have stayed for their VM
+		known = append(known, d.name)
+	}
+	s.changes.forgetAllBut(known)
 	for i, spec := range fresh.Disks {
 		failures = append(failures, s.followSection(names[i], spec))
 	}
@@ -150,6 +158,14 @@ func (s *Sidecar) followSection(name string, spec DiskSpec) error {
 	if err := s.changes.checkSection(&spec); err != nil {
 		return err
 	}
+	if d != nil && !d.added.Load() && d.spec.Err == nil && spec.Err == nil {
+		switch running := d.storage.Load() != nil; {
+		case running && d.spec.volume() != spec.volume():
+			return s.followSpec(d, spec) // it serves the old volume until a restart, so its changes stay
+		case !running && !d.single() && d.checkUnused() != nil && (d.spec.volume() != spec.volume() || !samePath(d.path, spec.Socket.Path)):
+			return control.CodeInUse.Errorf("a VM waits for the disk %s, so it keeps its volume and its socket; detach it, and reload again", name)
+		}
+	}
 	switch served := s.changes.follow(name, &spec); {
 	case !served:
 		return spec.Err
@@ -177,8 +193,11 @@ func (s *Sidecar) followSpec(d *Disk, spec DiskSpec) error {
 	case spec.Err != nil && (running || d.spec.Err == nil):
 		return spec.Err
 	case running || d.single():
-		defer d.noteSettings(spec.Settings)
-		return d.apply(reading{spec.Values, spec.Targets})
+		err := d.apply(reading{spec.Values, spec.Targets})
+		if err == nil {
+			d.noteSettings(spec.Settings)
+		}
+		return err
 	case d.spec.sameAs(&spec):
 		return nil
 	}

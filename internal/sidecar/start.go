@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -43,6 +42,12 @@ func (s *Sidecar) startSingle(ctx context.Context) (ended <-chan error, err erro
 		d.beforeServing = s.serveMetrics
 	}
 	goesOn := d.retries
+	if goesOn { // the socket keeps a second sidecar away from the other disks
+		if err := d.openSocket(); err != nil {
+			s.changing.Unlock()
+			return nil, err
+		}
+	}
 	s.launchAll(append([]*Disk{d}, others...))
 	s.changing.Unlock()
 	if goesOn {
@@ -110,8 +115,8 @@ func (s *Sidecar) awaitStarts(ctx context.Context) {
 	start.succeeded()
 }
 
-// chooseSocketDir falls back on the folder of the first section's socket, and then on that of the service.
-func (o *Options) chooseSocketDir() (string, error) {
+// wantedSocketDir falls back on the folder of the first section's socket, and then on that of the service.
+func (o *Options) wantedSocketDir() string {
 	dir := o.SocketDir
 	// A later section, or a mistake in this one, must not move the folder.
 	if dir == "" && len(o.Disks) > 0 && o.Disks[0].Socket.Path != "" {
@@ -121,7 +126,12 @@ func (o *Options) chooseSocketDir() (string, error) {
 	if dir == "" && unix.Access(folders[0], unix.W_OK) == nil {
 		dir = folders[0]
 	}
-	if dir = cmp.Or(dir, strings.Join(folders[1:], "")); dir == "" {
+	return cmp.Or(dir, strings.Join(folders[1:], ""))
+}
+
+func (o *Options) chooseSocketDir() (string, error) {
+	dir := o.wantedSocketDir()
+	if dir == "" {
 		return "", usage.Errorf("say where the disks' sockets go: set socket-dir above the first section, or socket-path in each")
 	}
 	dir, err := makeFolder(dir, 0o755)
@@ -155,69 +165,6 @@ func (s *Sidecar) placeSocket(spec *DiskSpec) {
 		socket.Path = filepath.Join(s.options.SocketDir, s.options.Name+"-"+spec.Name+".sock")
 	}
 	socket.inheritByPath(s.activated)
-}
-
-// loadAdded reads the last process's changes, and returns the disks that it added. It needs s.changing.
-func (s *Sidecar) loadAdded() (disks []*Disk) {
-	s.changes.load(&s.options, s.log)
-	s.logLevel.SetLevel(s.changes.logLevel(s.options.LogLevel))
-	for name, settings := range s.changes.addedDisks() {
-		disks = append(disks, s.newDisk(s.parseDisk(name, settings), true))
-	}
-	return disks
-}
-
-func (s *Sidecar) parseDisk(name string, settings control.Settings) DiskSpec {
-	spec := s.latest.ParseDisk(name, settings)
-	s.placeSocket(&spec)
-	return spec
-}
-
-// restore returns the disks to start with. Where a section and what the last process
-// served disagree, the latter stays, since a VM may be using it. It needs s.changing.
-func (s *Sidecar) restore(sections []DiskSpec) (disks []*Disk) {
-	kept := s.loadAdded()
-	var names []string
-	var served []DiskSpec
-	for _, spec := range sections {
-		if err := s.changes.checkSection(&spec); err != nil {
-			served = append(served, refused(DiskSpec{Name: Placeholder("section " + spec.Name)}, err))
-		}
-		if names = append(names, spec.Name); s.changes.follow(spec.Name, &spec) {
-			served = append(served, spec)
-		}
-	}
-	kept = slices.DeleteFunc(kept, func(d *Disk) bool { return !s.changes.isAdded(d.name) }) // a section has taken it over
-
-	awaited := s.changes.awaitedSections()
-	for _, name := range slices.Sorted(maps.Keys(awaited)) {
-		old := s.parseDisk(name, awaited[name].Settings)
-		old.Socket.Path = awaited[name].Socket
-		if s.changes.isAdded(name) || conflictWith(kept, &old) != nil ||
-			slices.ContainsFunc(served, func(spec DiskSpec) bool { return spec.Err == nil && samePath(spec.Socket.Path, old.Socket.Path) }) {
-			continue
-		}
-		d := s.newDisk(old, false)
-		d.log.Error("a VM waits for a disk whose section is gone, wrong or on another socket, so it is served as before; correct the file and reload",
-			zap.String("socket", d.path))
-		served = slices.DeleteFunc(served, func(spec DiskSpec) bool { return spec.Name == name })
-		kept, names = append(kept, d), append(names, name)
-	}
-	s.changes.forgetAllBut(names)
-
-	for _, spec := range served {
-		if err := conflictWith(kept, &spec); err != nil {
-			spec = refused(spec, err)
-		}
-		disks = append(disks, s.newDisk(spec, false))
-	}
-	return append(disks, kept...)
-}
-
-// refused is a disk that fails, and leaves its socket to another.
-func refused(spec DiskSpec, cause error) DiskSpec {
-	spec.Err, spec.Socket = cmp.Or(spec.Err, cause), SocketSpec{}
-	return spec
 }
 
 // launchAll needs s.changing.
