@@ -89,8 +89,11 @@ func (set *ringSet) fetchFrom(r *ring) error {
 	if set.full(r) {
 		return nil
 	}
-	r.vq.Mute()
 	heads, err := r.vq.Peek(set.heads[:])
+	if err != nil { // the guest may have put something else where the ring was
+		return err
+	}
+	r.vq.Mute()
 	for _, head := range heads {
 		s := set.spare()
 		submit, err := set.parse(r, head, s)
@@ -105,7 +108,7 @@ func (set *ringSet) fetchFrom(r *ring) error {
 		}
 		set.dispatch(r, s, submit)
 	}
-	return err
+	return nil
 }
 
 // fetchResubmitted submits the requests that the ring counts as taken already.

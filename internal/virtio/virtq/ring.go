@@ -291,6 +291,9 @@ func (r *Ring) Arm() bool {
 // Stop leaves a ring with no open request as any device expects to find it, and
 // closes its record, so that the next Start goes by the front end's base.
 func (r *Ring) Stop() {
-	r.Arm()
+	// Firmware leaves its rings running, and a boot loader may have reused their memory.
+	if fieldAt(r.used, 2).load() == r.usedIdx {
+		r.Arm()
+	}
 	r.record.close()
 }

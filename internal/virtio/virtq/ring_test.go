@@ -155,6 +155,17 @@ func TestKicksAreAskedForOnlyWhenArmed(t *testing.T) {
 	}
 }
 
+func TestStopLeavesAnOverwrittenRingAlone(t *testing.T) {
+	d := newDriver(t)
+	d.reset(0)
+	r := d.mustStart(t, 0)
+	copy(d.low[usedAt:], "boot")
+	r.Stop()
+	if got := string(d.low[usedAt:][:4]); got != "boot" {
+		t.Errorf("the guest's bytes became %q", got)
+	}
+}
+
 func TestRequeueOffersEveryOpenRequestAgainOldestFirst(t *testing.T) {
 	d := newDriver(t)
 	d.reset(65533)
