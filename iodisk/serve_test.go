@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/servetest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/iodisk"
 )

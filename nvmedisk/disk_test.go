@@ -14,9 +14,9 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/statelock"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/memtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/servetest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"

@@ -9,9 +9,9 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/fakeverbs"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"

@@ -3,9 +3,9 @@ package rdmaclient
 import (
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 )
 
 // verifyInPlace wants a load to succeed on one connection, with bytes that are not copied.

@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/localdisk"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/sector512"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/servetest"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/servetest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )

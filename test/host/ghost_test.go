@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )

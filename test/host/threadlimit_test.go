@@ -7,7 +7,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )

@@ -10,10 +10,10 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 

@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/guestagent/workload"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"

@@ -5,9 +5,9 @@ package lab
 import (
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )

@@ -19,7 +19,7 @@ import (
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/loadtest"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 
