@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"os"
 	"strings"
@@ -48,6 +49,7 @@ func TestAnEditThatAwaitsARestartIsNotTheDisksSetting(t *testing.T) {
 func TestAVMKeepsItsDiskWhenTheSectionIsSpoiled(t *testing.T) {
 	for name, settings := range map[string]string{
 		"gone": "", "wrong": oneDisk + "iosp = 1\n", "moved": oneDisk + "socket-path = DIR/other.sock\n",
+		"another volume": "[disk a]\ntarget = null:2G\n",
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := startSidecar(t, oneDisk)
@@ -99,7 +101,7 @@ func TestAnAddedPathDoesNotOutliveAnEditOfTheTargets(t *testing.T) {
 }
 
 func TestAMistakeDoesNotMoveTheSockets(t *testing.T) {
-	s := newSidecar(t, "[disk first]\nsocket-path = DIR/first.sock\ntagret = null:1G\n"+oneDisk)
+	s := newSidecar(t, "[disk first]\nsocket-path = DIR/first.sock\ntagret = null:1G\n"+oneDisk+"socket-path = DIR/a.sock\n")
 	s.args = s.args[:2]
 	s.start()
 	s.want("a:live first:failed")
@@ -172,7 +174,9 @@ func (s *vmSidecar) wantPath(name string, port *faketarget.Listener) {
 }
 
 func TestADiskThatStaysForItsVMKeepsItsChangedPaths(t *testing.T) {
-	for name, edited := range map[string]string{"gone": "", "moved": "[disk a]\ntarget = null:1G\nsocket-path = DIR/other.sock\n"} {
+	for name, edited := range map[string]string{
+		"gone": "", "moved": "[disk a]\ntarget = null:1G\nsocket-path = DIR/other.sock\n", "another volume": oneDisk,
+	} {
 		t.Run(name, func(t *testing.T) {
 			old, moved := newTarget(t).Listen(), newTarget(t).Listen()
 			s := startSidecar(t, "[disk a]\ntarget = "+old.URL()+"\n")
@@ -231,15 +235,90 @@ func TestAFailedEditIsNotTheDisksSetting(t *testing.T) {
 	s.call("PUT", "/v1/disks/a", `{"settings": {"target": "`+down.URL()+`"}}`, control.CodeConflict)
 }
 
-func TestAnEditDoesNotMoveTheFolderUnderAVM(t *testing.T) {
-	const second = "[disk b]\ntarget = null:1G\nsocket-path = DIR/sub/b.sock\n"
-	s := newSidecar(t, oneDisk+"socket-path = DIR/a.sock\n"+second)
+func TestAMistypedTargetCostsAWaitingVMNoWrite(t *testing.T) {
+	for name, mistake := range map[string]string{"subsystem": "x\n", "second target": "\ntarget = " + deadURL + "\n", "queue size": "\nqueue-size = 1\n"} {
+		t.Run(name, func(t *testing.T) {
+			old, moved := newTarget(t).Listen(), newTarget(t).Listen()
+			section := "[disk a]\ntarget = " + old.URL()
+			s := startSidecar(t, section)
+			s.call("PATCH", "/v1/disks/a", `{"add_paths": ["`+moved.URL()+`"]}`, 200)
+			eventually(t, "the path", func() bool { status := s.disk("a").Status; return status.LivePaths() == 2 })
+			s.call("PATCH", "/v1/disks/a", `{"remove_paths": ["`+old.URL()+`"], "permanent": true}`, 200)
+			vm, err := frontend.Dial(s.dir+"/vm-a.sock", frontend.Options{Reconnect: true})
+			must(t, err)
+			defer vm.Close()
+			written, read := bytes.Repeat([]byte{1}, 4096), make([]byte, 4096)
+			_, err = vm.WriteAt(written, 0)
+			must(t, err)
+
+			s.write(section + mistake)
+			s.crash()
+			s.wantPath("a", moved)
+			s.write(section)
+			s.call("PATCH", "/v1/sidecar", `{"reload": true}`, 200)
+			s.restart()
+			if _, err := vm.ReadAt(read, 0); err != nil || !bytes.Equal(read, written) {
+				t.Errorf("read %v, %v", read[:4], err)
+			}
+		})
+	}
+}
+
+func TestAWaitingVMFollowsItsFileOnceItsRecordIsDeleted(t *testing.T) {
+	s := newSidecar(t, "[disk a]\nblk-file = DIR/a.img\n")
+	must(t, os.WriteFile(s.dir+"/a.img", make([]byte, 1<<20), 0o600))
+	s.start()
+	vm, err := frontend.Dial(s.dir+"/vm-a.sock", frontend.Options{Reconnect: true})
+	must(t, err)
+	defer vm.Close()
+	must(t, os.Rename(s.dir+"/a.img", s.dir+"/b.img"))
+	s.write("[disk a]\nblk-file = DIR/b.img\n")
+	s.restart()
+	s.want("a:failed")
+	must(t, os.Remove(s.dir+"/vm-a.sock.vm"))
+	s.call("PATCH", "/v1/sidecar", `{"reload": true}`, 200)
+	must(t, vm.Flush())
+}
+
+func TestAnEditDoesNotMoveTheFileOfChangesUnderAVM(t *testing.T) {
+	const served, elsewhere = oneDisk + "socket-path = DIR/a.sock\n", "[disk b]\ntarget = null:1G\nsocket-path = DIR/sub/b.sock\n"
+	s := newSidecar(t, served)
 	must(t, os.Mkdir(s.dir+"/sub", 0o700))
 	s.args = s.args[:2]
 	s.start()
-	servetest.Attach(t, s.dir+"/sub/b.sock")
-	s.write(second)
-	s.call("PATCH", "/v1/sidecar", `{"reload": true}`, control.CodeInUse)
-	s.write("socket-dir = DIR\n" + second)
-	s.call("PATCH", "/v1/sidecar", `{"reload": true}`, 200)
+	servetest.Attach(t, s.dir+"/a.sock")
+	for _, above := range []string{elsewhere, "socket-dir = DIR/sub\n", "name = other\n"} {
+		s.write(above + served)
+		s.call("PATCH", "/v1/sidecar", `{"reload": true}`, control.CodeInUse)
+	}
+	t.Chdir(s.dir)
+	for _, dir := range []string{"DIR", "DIR/", "."} {
+		s.write("socket-dir = " + dir + "\n" + elsewhere + served)
+		s.call("PATCH", "/v1/sidecar", `{"reload": true}`, 200)
+	}
+}
+
+func TestDeletingTheFirstSectionDoesNotMoveTheFolder(t *testing.T) {
+	const first, second = oneDisk + "socket-path = DIR/a.sock\n", "[disk b]\ntarget = null:1G\n"
+	for _, socket := range []string{"", "socket-path = DIR/sub/b.sock\n"} {
+		s := newSidecar(t, first+second+socket)
+		must(t, os.Mkdir(s.dir+"/sub", 0o700))
+		s.args = s.args[:2]
+		s.start()
+		if b := s.disk("b").Status; !strings.Contains(b.StartError, "socket-dir = "+s.dir) {
+			t.Errorf("%q: b is %s: %s", socket, b.State, b.StartError)
+		}
+		s.write(first + second + "socket-path = DIR/b.sock\n")
+		s.call("PATCH", "/v1/sidecar", `{"reload": true}`, 200)
+		servetest.Attach(t, s.dir+"/a.sock")
+		s.write(second + "socket-path = DIR/b.sock\n")
+		s.crash()
+		s.want("a:live b:live")
+
+		// A new first section has moved the folder already, and a refusal would only hang the VM.
+		s.write(second + "socket-path = DIR/sub/b.sock\n" + first)
+		s.socket = s.dir + "/sub/vm.api"
+		s.crash()
+		s.want("a:live b:live")
+	}
 }

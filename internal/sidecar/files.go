@@ -67,6 +67,9 @@ func sameFile(a, b string) bool {
 	return errA == nil && errB == nil && os.SameFile(first, second)
 }
 
+// sameFolder also matches a path such as "." to the folder's full path.
+func sameFolder(a, b string) bool { return samePath(a, b) || sameFile(a, b) }
+
 // samePath compares two paths, which need not exist yet. An empty one is like no other.
 func samePath(a, b string) bool {
 	place := func(path string) string {

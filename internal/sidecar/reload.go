@@ -46,11 +46,10 @@ func (s *Sidecar) reread() (Options, error) {
 	case o.single():
 		return o, s.checkSpec(o.Disks[0], s.singleName)
 	}
-	inUse := func(d *Disk) bool { return d.checkUnused() != nil }
-	if dir := s.options.SocketDir; !samePath(o.wantedSocketDir(), dir) && slices.ContainsFunc(s.list(), inUse) {
-		return o, control.CodeInUse.Errorf("the edit moves the sockets' folder, so a restart would lose disks that a VM is using; put socket-dir = %s above the first section", dir)
+	if err := s.checkPlace(&o); err != nil {
+		return o, err
 	}
-	o.Disks = s.placeSockets(o.Disks)
+	o.Disks = s.placeSockets(&o)
 	var checks sync.WaitGroup
 	for i, spec := range o.Disks {
 		checks.Go(func() {
@@ -64,6 +63,22 @@ func (s *Sidecar) reread() (Options, error) {
 	}
 	checks.Wait()
 	return o, nil
+}
+
+// checkPlace refuses settings with which the next process would look elsewhere for the file
+// of changes and the sockets, while a VM depends on them.
+func (s *Sidecar) checkPlace(fresh *Options) error {
+	var what, line string
+	switch o := &s.options; {
+	case !sameFolder(fresh.wantedSocketDir(), o.SocketDir):
+		what, line = "moves the sockets' folder", "socket-dir = "+o.SocketDir
+	case fresh.Name != o.Name:
+		what, line = "renames the sidecar", "name = "+o.Name
+	}
+	if what == "" || !slices.ContainsFunc(s.list(), func(d *Disk) bool { return d.checkUnused() != nil }) {
+		return nil
+	}
+	return control.CodeInUse.Errorf("the edit %s, so a restart would lose disks that a VM is using; put %s above the first section", what, line)
 }
 
 // checkSpec also checks the key files that a running disk uses, which its new settings may not name.

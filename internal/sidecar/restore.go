@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof"
 )
 
 // loadAdded reads the last process's changes, and returns the disks that it added. It needs s.changing.
@@ -62,24 +63,35 @@ func (s *Sidecar) restore(sections []DiskSpec) (disks []*Disk) {
 }
 
 // awaitedDisks are those of the last process that a VM waits for, and that no section would
-// now serve under their name and on their socket.
+// now serve under their name, from their volume and on their socket.
 func (s *Sidecar) awaitedDisks(sections []DiskSpec, added []*Disk) (disks []*Disk) {
 	awaited := s.changes.awaitedSections()
 	for _, name := range slices.Sorted(maps.Keys(awaited)) {
 		old := s.parseDisk(name, awaited[name].Settings)
 		old.Socket.Path = awaited[name].Socket
 		goesOn := func(spec DiskSpec) bool {
-			return spec.Name == name && spec.Err == nil && samePath(spec.Socket.Path, old.Socket.Path)
+			return spec.Name == name && s.continues(spec, &old)
 		}
 		if s.changes.isAdded(name) || conflictWith(added, &old) != nil || slices.ContainsFunc(sections, goesOn) {
 			continue
 		}
 		d := s.newDisk(old, false)
-		d.log.Error("a VM waits for a disk whose section is gone, wrong or on another socket, so it is served as before; correct the file and reload",
+		d.log.Error("a VM waits for a disk whose section is gone or wrong, or names another volume or socket, so it is served as before; correct the file and reload",
 			zap.String("socket", d.path))
 		disks = append(disks, d)
 	}
 	return disks
+}
+
+// continues tells whether a section can serve the VM of an old disk. It reads no key file,
+// since one that hangs would hold up every disk.
+func (s *Sidecar) continues(section DiskSpec, old *DiskSpec) bool {
+	section.Fabric.Keys = nvmeof.KeyFiles{}
+	if section.Err != nil || s.checkKeys(section, nil) != nil || !samePath(section.Socket.Path, old.Socket.Path) {
+		return false
+	}
+	// Old settings that today's defaults make wrong can serve nobody.
+	return old.Err != nil || section.volume() == old.volume()
 }
 
 // refused is a disk that fails, and leaves its socket to another.

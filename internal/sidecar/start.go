@@ -15,6 +15,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/settings"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
 // startSingle starts the disk that the flags describe. If it is the only one, its end is the process's.
@@ -76,7 +77,7 @@ func (s *Sidecar) startSections(ctx context.Context) (ended <-chan error, err er
 	if o.SocketDir, err = o.chooseSocketDir(); err != nil {
 		return nil, err
 	}
-	specs := s.placeSockets(o.Disks)
+	specs := s.placeSockets(&s.latest)
 	if err := s.serveMetrics(); err != nil {
 		return nil, err
 	}
@@ -129,6 +130,16 @@ func (o *Options) wantedSocketDir() string {
 	return cmp.Or(dir, strings.Join(folders[1:], ""))
 }
 
+// checkFolder refuses a section that would move the folder if those before it were deleted.
+// The next process would then not find the file of changes, nor the disks that a VM waits for.
+func (o *Options) checkFolder(section int) error {
+	rest := Options{SocketDir: o.SocketDir, Disks: o.Disks[section:]}
+	if dir, then := o.wantedSocketDir(), rest.wantedSocketDir(); dir != then && !sameFolder(dir, then) {
+		return usage.Errorf("the sockets' folder would move if the sections before %s were deleted; put socket-dir = %s above the first section", o.Disks[section].Name, dir)
+	}
+	return nil
+}
+
 func (o *Options) chooseSocketDir() (string, error) {
 	dir := o.wantedSocketDir()
 	if dir == "" {
@@ -142,10 +153,14 @@ func (o *Options) chooseSocketDir() (string, error) {
 }
 
 // placeSockets gives each disk a socket. It refuses all that conflict, and those past the limit.
-func (s *Sidecar) placeSockets(specs []DiskSpec) []DiskSpec {
-	specs = slices.Clone(specs)
+func (s *Sidecar) placeSockets(o *Options) []DiskSpec {
+	specs := slices.Clone(o.Disks)
 	for i := range specs {
 		s.placeSocket(&specs[i])
+		// A VM that has the disk already would only hang.
+		if err := o.checkFolder(i); err != nil && !vhostuser.PeerLives(peerFile(specs[i].Socket.Path)) {
+			specs[i].Err = cmp.Or(specs[i].Err, err)
+		}
 		if i >= MaxDisks {
 			specs[i].Err = cmp.Or(specs[i].Err, errTooMany)
 		}
