@@ -22,8 +22,8 @@ prune_images() {
 		sort -rn | tail -n +2 | while read -r _ old; do rm -rf "${cache:?}/$old"; done
 }
 
-build_image() {
-	local mirror work=$cache/building log=$cache/build.log start=$SECONDS
+# need_mirror installs what a recipe runs, and sets mirror.
+need_mirror() {
 	[[ $(uname -m) == x86_64 ]] || die "the lab needs an x86-64 host"
 	need_packages mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils zstd
 	command -v mmdebstrap >/dev/null || die "mmdebstrap is missing; install it"
@@ -33,17 +33,43 @@ build_image() {
 		mirror=$(debian_mirror)
 	fi
 	[[ -n $mirror ]] || die "apt knows no Debian mirror here; set VBR_MIRROR to the URL of one"
+}
+
+# run_recipe LOG RECIPE ARG... shows the recipe's steps, and the end of its log if it fails.
+run_recipe() {
+	as_root env ${http_proxy:+"http_proxy=$http_proxy"} "${@:2}" 2>&1 </dev/null | tee "$1" |
+		sed -nuE 's/^step /lab: step /p; s/^I: (download|install|running)/lab:   \1/p' >&2 && return
+	tail -n 20 "$1" >&2
+	return 1
+}
+
+build_image() {
+	local mirror work=$cache/building log=$cache/build.log start=$SECONDS
+	need_mirror
 	say "building the lab image in $cache (once; a minute or two, 1.2 GiB)"
 	as_root rm -rf --one-file-system "$work"
 	mkdir "$work"
-	if ! as_root env ${http_proxy:+"http_proxy=$http_proxy"} "$recipe" "$work" "$mirror" "$(id -u):$(id -g)" \
-		2>&1 </dev/null | tee "$log" | sed -nuE 's/^step /lab: step /p; s/^I: (download|install|running)/lab:   \1/p' >&2; then
-		tail -n 20 "$log" >&2
-		die "the image build failed; the whole log is in $log"
-	fi
+	run_recipe "$log" "$recipe" "$work" "$mirror" "$(id -u):$(id -g)" || die "the image build failed; the whole log is in $log"
 	mv "$work" "$image"
 	prune_images
 	say "built the image in $((SECONDS - start)) s"
+}
+
+# need_siw sets siw to the soft-iWARP module for the image's kernel, which it builds
+# unless it is there. The file appears by one rename.
+need_siw() {
+	local lock mirror recipe=$checkout/scripts/lab.d/build-siw log=$cache/siw.log start=$SECONDS
+	siw=$image/siw-$(sha256sum <"$recipe" | cut -c1-12).ko
+	exec {lock}>"$image/siw.lock"
+	flock -n "$lock" || { say "waiting for another build of siw" && flock "$lock"; }
+	if [[ ! -f $siw ]]; then
+		need_mirror
+		say "building siw for the lab's kernel (once; a minute or two)"
+		run_recipe "$log" "$recipe" "$image" "$mirror" "$siw" ||
+			die "siw did not build; the whole log is in $log. If the mirror no longer has this kernel, delete $image"
+		say "built siw in $((SECONDS - start)) s"
+	fi
+	exec {lock}>&-
 }
 
 # need_saved_guests AGENT sets saved_guests to a folder of guests that were

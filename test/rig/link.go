@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"strings"
@@ -17,7 +18,19 @@ const (
 
 const labMTU = 4200 // Room for RDMA packets of 4096 bytes.
 
-// Link is a network between the sidecar and the target, with soft-RoCE on it.
+// The drivers of the lab's RDMA devices, as scripts/lab --provider names them.
+const (
+	SoftRoCE  = "rxe"
+	SoftIWARP = "siw" // It has no memory windows and no on-demand paging.
+)
+
+// Provider returns the driver of every RDMA device in this lab.
+func Provider() string { return cmp.Or(os.Getenv("VBR_LAB_PROVIDER"), SoftRoCE) }
+
+// FabricDevice returns the name of the RDMA device on fabric0: rxe0 or siw0.
+func FabricDevice() string { return Provider() + "0" }
+
+// Link is a network between the sidecar and the target, with the lab's Provider on it.
 type Link struct {
 	HostIP, TargetIP string
 	Device           string // The RDMA device at the sidecar's end.
@@ -37,12 +50,12 @@ func ip(t testing.TB, format string, args ...any) {
 }
 
 // Fabric returns the lab's own link, and restores it when the test ends. Both
-// ends are the device rxe0, which hands packets to itself: Netem has no effect.
+// ends are FabricDevice, which hands packets to itself: Netem has no effect.
 func Fabric(t testing.TB) *Link {
 	t.Helper()
 	RequireLab(t)
 	l := &Link{
-		HostIP: IPv4, TargetIP: IPv4, Device: "rxe0", Interface: "fabric0", t: t, ends: []string{"fabric0"},
+		HostIP: IPv4, TargetIP: IPv4, Device: FabricDevice(), Interface: "fabric0", t: t, ends: []string{"fabric0"},
 		configure: "address replace " + IPv6 + "/64 dev fabric0 nodad",
 	}
 	t.Cleanup(func() {
@@ -75,12 +88,13 @@ func NewLink(t testing.TB) *Link {
 	host, target := fmt.Sprint("host", n), fmt.Sprint("target", n)
 	l := &Link{
 		HostIP: fmt.Sprintf("198.18.%d.1", n), TargetIP: fmt.Sprintf("198.18.%d.2", n),
-		Device: "rxe_" + host, Interface: host, t: t, ends: []string{host, target},
+		Device: Provider() + "_" + host, Interface: host, t: t, ends: []string{host, target},
 	}
+	targetDevice := Provider() + "_" + target
 	ip(t, "link add %s mtu %d type veth peer name %s mtu %[2]d", host, labMTU, target)
 	t.Cleanup(func() {
 		l.DeleteRDMA()
-		Try(t, "rdma", "link", "delete", "rxe_"+target)
+		Try(t, "rdma", "link", "delete", targetDevice)
 		ip(t, "link del %s\nrule del pref %d\nrule del pref %[2]d", host, n)
 	})
 	addresses := []string{l.HostIP, l.TargetIP}
@@ -98,7 +112,7 @@ func NewLink(t testing.TB) *Link {
 	}
 	ip(t, "link set %s up", target)
 	l.Up()
-	Run(t, "rdma", "link", "add", "rxe_"+target, "type", "rxe", "netdev", target)
+	Run(t, "rdma", "link", "add", targetDevice, "type", Provider(), "netdev", target)
 	l.AddRDMA()
 	return l
 }
@@ -164,6 +178,6 @@ func (l *Link) DeleteRDMA() {
 func (l *Link) AddRDMA() {
 	l.t.Helper()
 	if !l.hasRDMA() {
-		Run(l.t, "rdma", "link", "add", l.Device, "type", "rxe", "netdev", l.Interface)
+		Run(l.t, "rdma", "link", "add", l.Device, "type", Provider(), "netdev", l.Interface)
 	}
 }

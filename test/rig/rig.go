@@ -1,5 +1,5 @@
 // Package rig is the library of the end-to-end tests. It drives the sidecar
-// binary and its real peers: the kernel's NVMe-oF target, soft-RoCE links,
+// binary and its real peers: the kernel's NVMe-oF target, software RDMA links,
 // qemu-io and Linux guests.
 //
 // Functions fail the test on any error, so call them from the test's own
