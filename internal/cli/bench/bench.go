@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math/bits"
 	"math/rand/v2"
+	"os"
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
@@ -30,6 +31,7 @@ type Options struct {
 	Threads      int // that share the queues
 	BlockSize    uint64
 	Sequential   bool
+	Offset       uint64 // before which the disk is left alone; a multiple of its block size
 	WritePercent int    // above 0 it destroys the disk's contents
 	Scatter      bool   // every page of a buffer lies apart
 	Rate         uint64 // requests a second in all; 0 for as many as complete
@@ -97,8 +99,15 @@ func (o Options) vm() frontend.Options {
 	}
 }
 
+// Dialer attaches a VM of the given shape to a backend.
+type Dialer func(frontend.Options) (*frontend.VM, error)
+
+func dialSocket(ctx context.Context, socket string) Dialer {
+	return func(o frontend.Options) (*frontend.VM, error) { return frontend.DialContext(ctx, socket, o) }
+}
+
 // attach connects as the VM that the options call for, with its requests prepared.
-func attach(ctx context.Context, socket string, o Options) (vm *frontend.VM, threads []*thread, err error) {
+func attach(dial Dialer, o Options) (vm *frontend.VM, threads []*thread, err error) {
 	if err := o.Validate(); err != nil {
 		return nil, nil, err
 	}
@@ -106,7 +115,7 @@ func attach(ctx context.Context, socket string, o Options) (vm *frontend.VM, thr
 	shape.Memory = frontend.MemoryOptions{
 		Size: cmp.Or(o.Memory, max(o.leastMemory(), 64*units.MiB)), Regions: o.Regions, HugePages: o.HugePages, OneFile: true,
 	}
-	vm, err = frontend.DialContext(ctx, socket, shape)
+	vm, err = dial(shape)
 	if errors.Is(err, frontend.ErrDisconnected) || errors.Is(err, frontend.ErrTimeout) {
 		return nil, nil, fmt.Errorf("%w: a backend serves one front end at a time, so check that no VM is attached, and see its log", err)
 	} else if err != nil {
@@ -129,7 +138,7 @@ func (o Options) suit(c frontend.Config) error {
 		return errors.New("the disk is read-only: leave out --write")
 	case o.BlockSize%uint64(c.BlockSize) != 0:
 		return fmt.Errorf("the disk has blocks of %d bytes: make --block-size a multiple of that", c.BlockSize)
-	case o.BlockSize > c.Size:
+	case o.Offset+o.BlockSize > c.Size:
 		return fmt.Errorf("the disk has only %d bytes: lower --block-size", c.Size)
 	case c.MaxSegments != 0 && o.segments() > c.MaxSegments:
 		return fmt.Errorf("the backend takes %d buffers in a request: with --scatter, keep --block-size within %v", c.MaxSegments, units.Size(c.MaxSegments*pageSize))
@@ -144,9 +153,9 @@ func newThreads(vm *frontend.VM, o Options) ([]*thread, error) {
 	if err != nil {
 		return nil, err
 	}
-	threads := make([]*thread, o.Threads)
+	threads, inBackend := make([]*thread, o.Threads), vm.Conn().PeerPID() == os.Getpid()
 	for i := range threads {
-		threads[i] = &thread{vm: vm, options: o, blocks: vm.Config().Size / o.BlockSize, rng: *rand.NewPCG(rand.Uint64(), 0)}
+		threads[i] = &thread{vm: vm, options: o, blocks: (vm.Config().Size - o.Offset) / o.BlockSize, inBackend: inBackend, rng: *rand.NewPCG(rand.Uint64(), 0)}
 	}
 	noise := rand.NewChaCha8([32]byte{})
 	for i, q := range vm.Queues() {

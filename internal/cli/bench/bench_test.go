@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -161,5 +162,34 @@ func TestQuantilesAreWithinAPercent(t *testing.T) {
 	}
 	if h.least != times[0] || h.most != times[len(times)-1] {
 		t.Errorf("the range is %d to %d", h.least, h.most)
+	}
+}
+
+func TestOffsetSparesTheStartOfTheDisk(t *testing.T) {
+	for _, sequential := range []bool{false, true} {
+		_, seen := observe(t, func(o *Options) { o.Offset, o.Sequential = backendtest.Size/2, sequential })
+		for _, r := range seen {
+			if r.Offset < backendtest.Size/2 || r.Offset+r.Length > backendtest.Size {
+				t.Fatalf("a request went to %d", r.Offset)
+			}
+		}
+	}
+}
+
+// The generator spins while the backend, in the same process, sleeps.
+func TestBackendCPULeavesOutTheGenerator(t *testing.T) {
+	backend := backendtest.Serve(t, func([]byte, *block.Request) error { time.Sleep(20 * time.Millisecond); return nil })
+	l, err := NewLoad(t.Context(), backend.Socket, options(func(o *Options) { o.Poll, o.Depth = true, 1 }))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	before := CPUTime(os.Getpid())
+	if err := l.Measure(t.Context(), 0, 300*time.Millisecond); err != nil {
+		t.Fatal(err)
+	}
+	all, r := CPUTime(os.Getpid())-before, l.Take()
+	if own := r.BackendCores * r.Seconds; own <= 0 || own > all.Seconds()/2 {
+		t.Errorf("the backend took %g s of the process's %v", own, all)
 	}
 }

@@ -19,7 +19,7 @@ type Burst struct {
 // NewBurst attaches to the backend at socket. A burst has Depth requests on each queue.
 func NewBurst(ctx context.Context, socket string, o Options) (*Burst, error) {
 	o.Threads = 1
-	vm, threads, err := attach(ctx, socket, o)
+	vm, threads, err := attach(dialSocket(ctx, socket), o)
 	if err != nil {
 		return nil, err
 	}

@@ -6,6 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 )
 
@@ -34,7 +36,12 @@ type Load struct {
 
 // NewLoad attaches to the backend at socket.
 func NewLoad(ctx context.Context, socket string, o Options) (*Load, error) {
-	vm, threads, err := attach(ctx, socket, o)
+	return NewLoadThrough(dialSocket(ctx, socket), o)
+}
+
+// NewLoadThrough attaches to a backend that need not have a path.
+func NewLoadThrough(dial Dialer, o Options) (*Load, error) {
+	vm, threads, err := attach(dial, o)
 	if err != nil {
 		return nil, err
 	}
@@ -48,14 +55,25 @@ func (l *Load) Measure(ctx context.Context, warmup, duration time.Duration) erro
 			return err
 		}
 	}
-	backend := l.vm.Conn().PeerPID()
-	before, start := CPUTime(backend), time.Now()
+	before, start := l.backendCPU(), time.Now()
 	if err := l.run(ctx, duration); err != nil {
 		return err
 	}
 	elapsed := time.Since(start)
-	l.tally.add(l.threads, elapsed, CPUTime(backend)-before)
+	l.tally.add(l.threads, elapsed, l.backendCPU()-before)
 	return nil
+}
+
+// backendCPU leaves out the load's own threads, where they share the backend's process.
+func (l *Load) backendCPU() time.Duration {
+	if !l.threads[0].inBackend {
+		return CPUTime(l.vm.Conn().PeerPID())
+	}
+	total := clock(unix.CLOCK_PROCESS_CPUTIME_ID)
+	for _, t := range l.threads {
+		total -= t.cpu
+	}
+	return total
 }
 
 // Take returns the result so far, and starts the next.

@@ -12,36 +12,35 @@ import (
 
 // Result is what a run measured. Rates and latencies are of successful requests.
 type Result struct {
-	Pattern      string `json:"pattern"`
-	BlockSize    uint64 `json:"block_size"`
-	WritePercent int    `json:"write_percent"`
-	Depth        int    `json:"depth"`
-	Queues       int    `json:"queues"`
+	Pattern      string `json:"pattern" doc:"random or sequential"`
+	BlockSize    uint64 `json:"block_size" doc:"Bytes in each request"`
+	WritePercent int    `json:"write_percent" doc:"Share of the requests that write"`
+	Depth        int    `json:"depth" doc:"Open requests on each queue"`
+	Queues       int    `json:"queues" doc:"Virtqueues"`
 
-	Seconds        float64 `json:"seconds"`
-	Requests       uint64  `json:"requests"`
-	Errors         uint64  `json:"errors"`
-	IOPS           float64 `json:"iops"`
-	BytesPerSecond float64 `json:"bytes_per_second"`
-	Latency        Latency `json:"latency_us"`
+	Seconds        float64 `json:"seconds" doc:"Length of the measurement"`
+	Requests       uint64  `json:"requests" doc:"Requests that completed"`
+	Errors         uint64  `json:"errors" doc:"Those of them that failed"`
+	IOPS           float64 `json:"iops" doc:"Successful requests a second"`
+	BytesPerSecond float64 `json:"bytes_per_second" doc:"Their data"`
+	Latency        Latency `json:"latency_us" doc:"From submission to completion, in microseconds"`
 
 	// The CPU time of the process that listens on the socket; 0 if it is hidden.
-	BackendCores      float64 `json:"backend_cores"`
-	BackendPerRequest float64 `json:"backend_cpu_us_per_request"`
-	// GeneratorBusy is the share of the time in which the busiest thread was not
-	// waiting. Near 1, the figures are the load generator's limit.
-	GeneratorBusy float64 `json:"generator_busy"`
+	BackendCores      float64 `json:"backend_cores" doc:"The backend's CPU time for each second"`
+	BackendPerRequest float64 `json:"backend_cpu_us_per_request" doc:"The same for each request, in microseconds"`
+	// GeneratorBusy is that of the busiest thread.
+	GeneratorBusy float64 `json:"generator_busy" doc:"Share of the time in which the load generator worked. Near 1, the figures are its limit"`
 }
 
 // Latency is the time from submission to completion, in microseconds.
 type Latency struct {
-	Min  float64 `json:"min"`
-	Mean float64 `json:"mean"`
-	P50  float64 `json:"p50"`
-	P90  float64 `json:"p90"`
-	P99  float64 `json:"p99"`
-	P999 float64 `json:"p999"`
-	Max  float64 `json:"max"`
+	Min  float64 `json:"min" doc:"Shortest"`
+	Mean float64 `json:"mean" doc:"Mean"`
+	P50  float64 `json:"p50" doc:"Median"`
+	P90  float64 `json:"p90" doc:"90th percentile"`
+	P99  float64 `json:"p99" doc:"99th percentile"`
+	P999 float64 `json:"p999" doc:"99.9th percentile"`
+	Max  float64 `json:"max" doc:"Longest"`
 }
 
 func micros(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
@@ -87,9 +86,16 @@ func (sum *tally) summarize(o Options) Result {
 
 // CPUTime is what a process has used so far, or 0 if we cannot know.
 func CPUTime(pid int) time.Duration {
+	if pid <= 1 { // process 1 listens on behalf of services
+		return 0
+	}
+	return clock(int32(^pid<<3 | 2)) // as clock_getcpuclockid has it
+}
+
+// clock is 0 if it cannot be read.
+func clock(id int32) time.Duration {
 	var t unix.Timespec
-	// Process 1 listens on behalf of services. The clock is clock_getcpuclockid's.
-	if pid <= 1 || unix.ClockGettime(int32(^pid<<3|2), &t) != nil {
+	if unix.ClockGettime(id, &t) != nil {
 		return 0
 	}
 	return time.Duration(t.Nano())

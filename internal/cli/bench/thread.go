@@ -6,7 +6,10 @@ import (
 	"fmt"
 	"math/bits"
 	"math/rand/v2"
+	"runtime"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
@@ -38,6 +41,9 @@ type thread struct {
 	lanes   []*lane
 	blocks  uint64
 	rng     rand.PCG
+	// inBackend says that this is the backend's process. Only then is cpu counted, over all runs.
+	inBackend bool
+	cpu       time.Duration
 
 	start    time.Time
 	open     int
@@ -61,6 +67,12 @@ func (t *thread) run(ctx context.Context, duration time.Duration) error {
 	}
 	defer waiter.Close()
 	defer poller.Reserve()()
+	if t.inBackend {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		before := clock(unix.CLOCK_THREAD_CPUTIME_ID)
+		defer func() { t.cpu += clock(unix.CLOCK_THREAD_CPUTIME_ID) - before }()
+	}
 	waiter.Naps = true
 	if t.options.Rate > 0 {
 		t.interval = float64(time.Second) / float64(t.options.Rate) * float64(t.options.Queues) / float64(len(t.lanes))
@@ -84,7 +96,7 @@ func (t *thread) run(ctx context.Context, duration time.Duration) error {
 			now = time.Since(t.start)
 			t.idle += now - before
 		}
-		if now >= nextYield {
+		if now >= nextYield && !t.inBackend {
 			nextYield = now + yieldInterval
 			poller.Yield()
 		}
@@ -173,7 +185,7 @@ func (t *thread) fill(l *lane, count int, now time.Duration) error {
 				l.cursor = 0
 			}
 		}
-		r.Type, r.Offset, l.sent[r.Tag] = frontend.TypeRead, block*o.BlockSize, now
+		r.Type, r.Offset, l.sent[r.Tag] = frontend.TypeRead, o.Offset+block*o.BlockSize, now
 		if percent, _ := bits.Mul64(rest, 100); percent < uint64(o.WritePercent) {
 			r.Type = frontend.TypeWrite
 		}

@@ -8,12 +8,13 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 )
 
-// version names the contents of a sector. Those above zeroes are writes.
+// version names the contents of a sector. Those above given are writes.
 type version uint64
 
 const (
 	unknown version = iota // never written, discarded, or hit by a failed request
 	zeroes
+	given // as in the model's contents
 )
 
 const poisonByte = 0xa5
@@ -24,6 +25,7 @@ type model struct {
 	first    uint64 // the disk's sector at which the range begins
 	versions []version
 	latest   version
+	contents []byte // of the range, if the load only reads
 	// users counts the open reads of each sector, or is -1 during a change.
 	users []int32
 }
@@ -71,8 +73,12 @@ func (m *model) fill(data []byte, s span) {
 // that misplaced or stale data says where it came from.
 func (m *model) render(data []byte, i int) {
 	sector, v := m.first+uint64(i), uint64(m.versions[i])
-	if m.versions[i] == zeroes {
+	switch m.versions[i] {
+	case zeroes:
 		clear(data)
+		return
+	case given:
+		copy(data, m.contents[i*frontend.SectorSize:])
 		return
 	}
 	le.PutUint64(data, sector)
@@ -100,24 +106,29 @@ func (m *model) compare(data []byte, s span) (known uint64, err error) {
 			for got[at] == want[at] {
 				at++
 			}
+			should := m.describe(want[:])
+			if m.versions[i] == given {
+				should = "as it was before the load"
+			}
 			return known, fmt.Errorf("%w: sector %d differs from byte %d on: it should be %s, and begins like %s",
-				ErrCorrupt, m.first+uint64(i), at, m.describe(want[:]), m.describe(got))
+				ErrCorrupt, m.first+uint64(i), at, should, m.describe(got))
 		}
 		known += frontend.SectorSize
 	}
 	return known, nil
 }
 
+// describe never quotes the data, which may be somebody else's.
 func (m *model) describe(data []byte) string {
 	switch sector, v := le.Uint64(data), version(le.Uint64(data[8:])); {
 	case sector == 0 && v == 0:
 		return "zeroes"
 	case isPoison(data[:16]):
 		return "a buffer that nothing was read into"
-	case v > zeroes && v <= m.latest:
+	case v > given && v <= m.latest:
 		return fmt.Sprintf("version %d of sector %d", v, sector)
 	default:
-		return fmt.Sprintf("%x", data[:16])
+		return "data that this load did not write"
 	}
 }
 

@@ -17,6 +17,9 @@ import (
 
 const pageSize, scratchSize = 4096, 256 << 10
 
+// hangUpInterval is how often a load that waits looks at the connection.
+const hangUpInterval = 100 * time.Millisecond
+
 var le = binary.LittleEndian
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
@@ -24,7 +27,7 @@ func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 // ErrCorrupt means that the backend returned or left behind a wrong byte.
 var ErrCorrupt = errors.New("data corruption")
 
-// Load describes a verifying workload, which overwrites its range of the disk.
+// Load describes a verifying workload, which overwrites its range of the disk unless it has Contents.
 type Load struct {
 	Seed     uint64
 	Requests uint64 // in each Run, beside the first filling; 0 until the context ends
@@ -33,6 +36,9 @@ type Load struct {
 	Shapes   Shape  // all by default
 	// Offset and Length are the range of the disk; its first 4 MiB by default.
 	Offset, Length uint64
+	// Contents is what the disk holds from Offset on. It takes the place of Length,
+	// and the load then only reads.
+	Contents []byte
 	// Unit divides every offset and length. It is the block size by default.
 	Unit int
 	// Arena holds the buffers. By default it is 3/4 of the free guest memory.
@@ -45,6 +51,9 @@ type Load struct {
 	PunchEvery int
 	// AllowErrors counts failed requests. By default one ends the run.
 	AllowErrors bool
+	// EndOnHangUp ends the run when the VM's connection closes. By default it waits
+	// for a reconnect.
+	EndOnHangUp bool
 }
 
 // Report is what a Run did.
@@ -114,6 +123,9 @@ func NewVerifier(vm *frontend.VM, load Load) (*Verifier, error) {
 	if config.MaxSegmentSize != 0 {
 		load.MaxSize = min(load.MaxSize, int(config.MaxSegmentSize))
 	}
+	if load.Contents != nil {
+		load.Length = uint64(len(load.Contents))
+	}
 	load.Length = cmp.Or(load.Length, min(4<<20, config.Size-min(load.Offset, config.Size)))
 	unit := uint64(load.Unit)
 	if unit%uint64(config.BlockSize) != 0 || load.MaxSize < load.Unit || load.Length == 0 ||
@@ -126,17 +138,22 @@ func NewVerifier(vm *frontend.VM, load Load) (*Verifier, error) {
 		vm: vm, load: load, rng: rand.New(rand.NewPCG(load.Seed, golden)),
 		flat: make([]byte, load.MaxSize), newest: make([]uint64, len(vm.Queues())), epoch: time.Now(),
 		model: model{
-			seed: load.Seed, first: load.Offset / frontend.SectorSize, latest: zeroes,
+			seed: load.Seed, first: load.Offset / frontend.SectorSize, latest: given,
 			versions: make([]version, sectors), users: make([]int32, sectors),
 		},
 	}
-	v.chooseTypes(config)
+	if v.chooseTypes(config); load.Contents != nil {
+		v.model.contents, v.filled, v.types = load.Contents, int(sectors), onlyReads
+		v.model.set(span{0, int(sectors)}, given)
+	}
 	v.chooseLayout(config)
 	if err := v.makeSlots(); err != nil {
 		return nil, err
 	}
 	return v, nil
 }
+
+var onlyReads = []frontend.RequestType{frontend.TypeRead}
 
 func (v *Verifier) chooseTypes(config frontend.Config) {
 	for range 14 {
@@ -224,6 +241,13 @@ func (v *Verifier) Run(ctx context.Context) (Report, error) {
 	return v.report, nil
 }
 
+// Reread is Run with nothing but reads, once a Run has filled the range.
+func (v *Verifier) Reread(ctx context.Context) (Report, error) {
+	defer func(types []frontend.RequestType) { v.types = types }(v.types)
+	v.types = onlyReads
+	return v.Run(ctx)
+}
+
 func (v *Verifier) run(ctx context.Context, waiter *frontend.Waiter) error {
 	left := cmp.Or(v.load.Requests, 1<<63)
 	for progress := time.Now(); ; {
@@ -254,6 +278,16 @@ func (v *Verifier) run(ctx context.Context, waiter *frontend.Waiter) error {
 func (v *Verifier) await(waiter *frontend.Waiter, silence time.Duration) error {
 	if len(v.idle) == len(v.slots) {
 		return nil
+	}
+	for began := time.Now(); v.load.EndOnHangUp; {
+		switch {
+		case waiter.Wait(hangUpInterval):
+			return nil
+		case !v.vm.Connected():
+			return frontend.ErrDisconnected
+		case silence+time.Since(began) > v.vm.Options().Timeout:
+			return waiter.Await(v.vm, v.vm.Options().Timeout) // which says what is open
+		}
 	}
 	return waiter.Await(v.vm, silence)
 }

@@ -187,3 +187,51 @@ func TestLostRequestsAreCaught(t *testing.T) {
 		t.Errorf("lost requests: %v", err)
 	}
 }
+
+func TestLoadWithContentsOnlyReads(t *testing.T) {
+	var changes atomic.Uint64
+	backend := backendtest.Serve(t, func(disk []byte, r *block.Request) error {
+		if r.Op != block.OpRead {
+			changes.Add(1)
+		}
+		return backendtest.Execute(disk, r)
+	})
+	vm, load := dial(t, backend.Socket, frontend.Options{}), quick
+	v, err := NewVerifier(vm, load)
+	check(t, err)
+	_, err = v.Run(t.Context())
+	check(t, err)
+	changes.Store(0)
+	r, err := v.Reread(t.Context())
+	check(t, err)
+
+	load.Offset, load.Contents = 4096, make([]byte, 64<<10)
+	load.Arena, err = vm.Memory().Alloc(1<<20, pageSize)
+	check(t, err)
+	_, err = vm.ReadAt(load.Contents, 4096)
+	check(t, err)
+	again, err := Verify(t.Context(), vm, load)
+	if err != nil || changes.Load() > 0 || r.BytesChecked == 0 || again.BytesChecked != again.BytesRead {
+		t.Errorf("%v, after %d changes: %+v, then %+v", err, changes.Load(), r, again)
+	}
+	load.Contents[5000] ^= 1
+	if _, err := Verify(t.Context(), vm, load); !errors.Is(err, ErrCorrupt) || !strings.Contains(err.Error(), "sector 17 differs from byte 392") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestLoadCanEndOnHangUp(t *testing.T) {
+	load := quick
+	load.EndOnHangUp = true
+	for want, stop := range map[error]func(*frontend.VM){
+		frontend.ErrDisconnected: (*frontend.VM).Disconnect,
+		frontend.ErrTimeout:      func(*frontend.VM) {},
+	} {
+		vm := dial(t, backendtest.Serve(t, backendtest.Execute).Socket, frontend.Options{Timeout: time.Second})
+		check(t, vm.Stop())
+		stop(vm)
+		if _, err := Verify(t.Context(), vm, load); !errors.Is(err, want) {
+			t.Errorf("got %v, want %v", err, want)
+		}
+	}
+}
