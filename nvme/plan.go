@@ -70,11 +70,12 @@ type step struct {
 // next plans the command at c, which has bytes left.
 func (p *planner) next(c *cursor, toTarget bool) step {
 	best := p.inPlace(c, toTarget)
-	if best.length == c.left || best.length >= p.worthACommand() {
+	surcharge := p.surcharge(c, best)
+	if best.length-surcharge >= p.worthACommand() || best.length == c.left && best.length >= surcharge {
 		return best
 	}
 	copied := p.copied(c, toTarget)
-	if copied.length <= best.length {
+	if copied.length <= best.length && best.length >= surcharge {
 		return best
 	}
 	if copied.reason == NoCopy {
@@ -84,6 +85,18 @@ func (p *planner) next(c *cursor, toTarget bool) step {
 		}
 	}
 	return copied
+}
+
+// surcharge is what a step's further descriptors cost, in bytes copied.
+func (p *planner) surcharge(c *cursor, s step) (cost int) {
+	if p.DescriptorCost == 0 || s.transfer != Direct {
+		return 0
+	}
+	for i, reached := 1, len(c.pieces[0].Data)-c.skip; reached < s.length; i++ {
+		reached += len(c.pieces[i].Data)
+		cost += p.DescriptorCost
+	}
+	return cost
 }
 
 // worthACommand is the least that is better moved in place than as part of a copy.
@@ -143,8 +156,10 @@ func (p *planner) copied(c *cursor, toTarget bool) step {
 	s := step{transfer: Copy}
 	limit := min(c.left, p.transferBytes, p.CopyBytes) &^ (p.blockBytes - 1)
 	for at := *c; s.length < limit; {
-		if s.length > 0 && p.inPlace(&at, toTarget).length >= p.worthACommand() {
-			break
+		if s.length > 0 {
+			if next := p.inPlace(&at, toTarget); next.length-p.surcharge(&at, next) >= p.worthACommand() {
+				break
+			}
 		}
 		n := p.blockBytes
 		if piece := &at.pieces[0]; piece.Copy != NoCopy || !piece.WholePages {

@@ -40,6 +40,7 @@ func randomPlanner(r *rand.Rand) *planner {
 		Descriptors: oneOf(r, 1, 1, 2, 16), DirectBytes: oneOf(r, 0, 0, 3000, 70000),
 		CapsuleBytes: oneOf(r, 0, 1000, 4096, 16384), CapsuleParts: oneOf(r, 1, 4, 30),
 		CopyBytes: oneOf(r, 64<<10, 100000, 1<<20), CopyBelow: oneOf(r, 0, 0, 4097, 32<<10, 4<<20),
+		DescriptorCost: oneOf(r, 0, 0, 1000, 20000),
 	}
 	return p
 }
@@ -132,7 +133,7 @@ func TestPlanNeverCopiesPagesUnlessThatIsCheaper(t *testing.T) {
 	for seed := range uint64(2000) {
 		r := rand.New(rand.NewPCG(seed, 1))
 		p := randomPlanner(r)
-		p.blockBytes, p.CopyBelow, p.DirectBytes = min(p.blockBytes, pageBytes), 0, 0
+		p.blockBytes, p.CopyBelow, p.DescriptorCost, p.DirectBytes = min(p.blockBytes, pageBytes), 0, 0, 0
 		var pieces []Piece
 		for range 1 + r.IntN(40) {
 			piece := pieceAt(r.IntN(2000)*pageBytes, (1+r.IntN(5))*pageBytes)
@@ -151,6 +152,8 @@ func TestPlanChoices(t *testing.T) {
 	linux := Limits{Descriptors: 1, CapsuleBytes: 4 * k, CapsuleParts: 4, CopyBytes: 64 * k}
 	spdk, costly := linux, linux
 	spdk.Descriptors, costly.CopyBelow = 16, 16*k
+	cheapBinds, dearBinds := spdk, spdk
+	cheapBinds.DescriptorCost, dearBinds.DescriptorCost, dearBinds.CopyBelow = 2*k, 8*k, 16*k
 	scattered := func(n int) (pieces []Piece) {
 		for i := range n {
 			pieces = append(pieces, pieceAt(i*8*k, 4*k))
@@ -178,6 +181,9 @@ func TestPlanChoices(t *testing.T) {
 			"small pieces are copied where commands cost more", costly, false, append(scattered(8), pieceAt(1<<20, 32*k)),
 			[]step{{Copy, 32 * k, CopyCheaper}, {Direct, 32 * k, 0}},
 		},
+		{"descriptors that cost less than their bytes", cheapBinds, false, scattered(17), []step{{Direct, 64 * k, 0}, {Direct, 4 * k, 0}}},
+		{"descriptors that cost more", dearBinds, false, scattered(8), []step{{Copy, 32 * k, CopyCheaper}}},
+		{"dear descriptors of large pieces", dearBinds, false, []Piece{pieceAt(0, 16*k), pieceAt(32*k, 16*k)}, []step{{Direct, 32 * k, 0}}},
 		{"a single command is never worth a copy", costly, false, scattered(1), []step{{Direct, 4 * k, 0}}},
 	} {
 		got, _ := planAll(&planner{Limits: c.limits, blockBytes: 4 * k, transferBytes: 128 * k}, c.pieces, c.write)

@@ -26,7 +26,7 @@ func keyedDescriptors(c spec.Controller) int {
 func (q *queue) stopLists(t *task, status spec.Status) bool {
 	qp := t.ioQueue
 	// Over TCP a command's pieces never show in its SGL.
-	if t.flushing || t.req.Op > block.OpWrite || len(t.resolved) < 2 || qp.controller.path.dialer.Transport() != "rdma" {
+	if t.flushing || t.req.Op > block.OpWrite || len(t.resolved) < 2 || qp.planner.OneKey || qp.controller.path.dialer.Transport() != "rdma" {
 		return false
 	}
 	if qp.planner.Descriptors > 1 {

@@ -47,6 +47,11 @@ type Limits struct {
 	// CopyBelow is the size under which copying a command's data costs less
 	// than the command does. 0 copies nothing that can be addressed.
 	CopyBelow int
+	// DescriptorCost is how many bytes can be copied for the price of each piece
+	// of a Direct command after its first.
+	DescriptorCost int
+	// OneKey says that the target sees the pieces of a Direct command as one descriptor.
+	OneKey bool
 	// Generations lets a command identifier use all 16 bits. Only the low ones, as
 	// many as Size needs, then name its slot; the others change with each use, so
 	// that a repeated completion cannot pass for that of the slot's next command.

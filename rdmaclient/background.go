@@ -3,10 +3,6 @@ package rdmaclient
 import (
 	"runtime"
 	"slices"
-	"time"
-
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 )
 
 // Unless it says otherwise, everything here is called with Client.mu held.
@@ -62,23 +58,27 @@ func (c *Client) work() {
 }
 
 // register gives a chunk a key if it can, and tells those who wait either way.
-func (c *Client) register(ch *chunk, ahead bool) {
-	if ch.busy {
+func (c *Client) register(first *chunk, ahead bool) {
+	if first.busy {
 		return
 	}
-	v := ch.view
-	if !v.dropped && ch.reg.Load() == nil {
-		ch.busy = true
+	if v := first.view; v.dropped || first.reg.Load() != nil {
+		first.wanted.Store(false)
+	} else {
+		run := v.runFrom(first, ahead)
+		for _, ch := range run {
+			ch.busy = true
+		}
 		v.file.users++
 		v.domain.dev.users++
-		if !ahead || c.worthPreparing(ch) || ch.wanted.Load() {
-			c.tryModes(ch)
+		c.registerRun(run, ahead)
+		for _, ch := range run {
+			ch.busy = false
+			ch.wanted.Store(false)
 		}
-		ch.busy = false
 		c.releaseFile(v.file)
 		c.releaseDevice(v.domain.dev)
 	}
-	ch.wanted.Store(false)
 	for _, q := range c.waiting {
 		q.waiting.Store(false)
 		q.wake()
@@ -88,29 +88,62 @@ func (c *Client) register(ch *chunk, ahead bool) {
 	c.changed.Broadcast()
 }
 
+// registerRun leaves out the chunks that are not worth registering ahead of use.
+func (c *Client) registerRun(run []*chunk, ahead bool) {
+	for len(run) > 0 {
+		n := slices.IndexFunc(run, func(ch *chunk) bool { return ahead && !c.worthPreparing(ch) && !ch.wanted.Load() })
+		if n < 0 {
+			n = len(run)
+		}
+		if n > 0 {
+			c.pinOrSplit(run[:n])
+		}
+		run = run[min(n+1, len(run)):]
+	}
+}
+
 // worthPreparing tells whether to register a chunk that no request has named.
 // Pinning fills holes, which would make the VM take memory that it has not used.
 func (c *Client) worthPreparing(ch *chunk) (yes bool) {
-	f := ch.view.file
-	if !slices.ContainsFunc(f.regions, func(r *guestmem.Region) bool {
-		return r.Offset < ch.offset+ch.size() && ch.offset < r.Offset+r.Size
-	}) {
+	if ch.view.regionOf(ch) == nil {
 		return false
 	}
-	if mode := ch.view.mode(); mode != Direct {
+	if mode := ch.view.mode(); mode != Direct && mode != Locked {
 		return mode != Cache
 	}
-	c.unlocked(func() { yes = f.resident(ch.memory()) })
+	c.unlocked(func() { yes = ch.view.file.resident(ch.memory()) })
 	return yes
 }
 
-func (c *Client) tryModes(ch *chunk) {
-	for v := ch.view; v.mode() != Bounce; {
-		mode, register := v.mode(), c.page
-		if mode.pins() {
-			register = c.pin
+// pinOrSplit halves a run that cannot have one key, as on a device that limits an MR's size.
+func (c *Client) pinOrSplit(run []*chunk) {
+	if len(run) == 1 {
+		c.tryModes(run)
+		return
+	}
+	if mode := run[0].view.mode(); mode == Direct || mode == Locked {
+		if reg, _ := c.pin(run, mode); reg != nil {
+			c.publish(run, reg)
+			return
 		}
-		switch reg, err := register(ch, mode); {
+	}
+	c.pinOrSplit(run[:len(run)/2])
+	c.pinOrSplit(run[len(run)/2:])
+}
+
+// tryModes is for a run of one chunk.
+func (c *Client) tryModes(run []*chunk) {
+	ch := run[0]
+	for v := ch.view; v.mode() != Bounce; {
+		var reg *registration
+		var err error
+		mode := v.mode()
+		if mode.pins() {
+			reg, err = c.pin(run, mode)
+		} else {
+			reg, err = c.page(ch, mode)
+		}
+		switch {
 		case err != nil:
 			v.fallBack(mode, err)
 			continue
@@ -119,99 +152,33 @@ func (c *Client) tryModes(ch *chunk) {
 		case reg == nil:
 			ch.missed.Store(0)
 			ch.refused.Store(true)
-		case v.dropped:
-			c.release(reg)
 		default:
-			if c.opts.Copy == CopyAvoid {
-				reg.reserve()
-			}
-			ch.set(reg)
+			c.publish(run, reg)
 		}
 		return
 	}
+}
+
+// publish shows a new key to the workers, and ends the caller's use of it.
+func (c *Client) publish(run []*chunk, reg *registration) {
+	if c.opts.Copy == CopyAvoid {
+		reg.reserve()
+	}
+	for _, ch := range run {
+		if !ch.view.dropped {
+			reg.users.Add(1)
+			ch.set(reg)
+		}
+	}
+	c.release(reg)
 }
 
 // dropStale lets go of a pin that holds a page which the guest has discarded.
-func (c *Client) dropStale(ch *chunk, reg *registration) {
-	if ch.reg.Load() == reg {
+func (c *Client) dropStale(reg *registration) {
+	if first := reg.chunks[0]; first.reg.Load() == reg {
 		c.counts.stale++
-		ch.set(nil)
-	}
-}
-
-// The bytes of each view that one sweep looks at. An idle disk must stay near
-// free, so it hurries only after the file's allocation has changed. A discard
-// that a new page elsewhere has made up for is found at the slow pace.
-const (
-	slowSweep = 16 * units.MiB
-	fastSweep = 4 * units.GiB
-)
-
-type sweepState struct {
-	next   int   // chunk
-	owed   int   // chunks to look at in a hurry
-	blocks int64 // of the file, when last seen
-}
-
-func (c *Client) scheduleSweep() {
-	if c.sweeps == nil && !c.closed && len(c.devices) > 0 {
-		c.sweeps = time.AfterFunc(c.env.sweep, c.sweep)
-	}
-}
-
-// sweep gives discarded memory back to the host, and closes devices that have
-// long been unused. It takes mu itself.
-func (c *Client) sweep() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.dropDomains(func(d *domain) bool { return len(d.conns) == 0 && time.Since(d.idleSince) > c.env.idle })
-	for _, dev := range c.devices {
-		if dev.users == 1 && time.Since(dev.lastDial) > c.env.idle &&
-			!slices.ContainsFunc(c.domains, func(d *domain) bool { return d.dev == dev }) {
-			c.dropDevice(dev)
-		}
-	}
-	var views []*view
-	for _, d := range c.domains {
-		for _, v := range d.views {
-			views = append(views, v)
-		}
-	}
-	c.sweeping = true
-	for _, v := range views {
-		c.sweepView(v)
-	}
-	c.sweeping, c.sweeps = false, nil
-	c.changed.Broadcast()
-	c.scheduleSweep()
-}
-
-func (c *Client) sweepView(v *view) {
-	if v.dropped || v.chunks == nil {
-		return
-	}
-	s, pace := &v.sweep, int64(slowSweep)
-	if blocks := v.file.stat().Blocks; blocks != s.blocks {
-		s.blocks, s.owed = blocks, len(v.chunks)
-	}
-	if s.owed > 0 {
-		pace = fastSweep
-	}
-	for range v.chunks {
-		ch := v.chunks[s.next]
-		s.next, s.owed = (s.next+1)%len(v.chunks), max(s.owed-1, 0)
-		reg := ch.reg.Load()
-		if reg == nil || reg.watch == nil || !reg.acquire() {
-			continue
-		}
-		var intact bool
-		c.unlocked(func() { intact = reg.watch.Intact(0, reg.length) })
-		if !intact {
-			c.dropStale(ch, reg)
-		}
-		c.release(reg)
-		if pace -= int64(reg.length); pace <= 0 {
-			return
-		}
+		first.view.discarded = true
+		first.view.sweep.split = first.view.sweep.split || len(reg.chunks) > 1
+		reg.unpin()
 	}
 }

@@ -7,7 +7,7 @@
 //	device        one open NIC, with its self-test's verdicts for each path MTU
 //	domain        a device under one set of verdicts; its queues share keys
 //	view          a file as a domain reaches it, in one mode, cut into chunks
-//	registration  a key for one chunk, or with on-demand paging for them all
+//	registration  a key for one chunk or a run of them, or with on-demand paging for them all
 //
 // Workers read it through atomics, and take the client's lock only to ask for a
 // chunk that has no key. Background goroutines do all that is slow. Whatever
@@ -32,7 +32,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
 )
 
-// Client is the RDMA side of one disk. It is safe for concurrent use.
+// Client is the RDMA side of one VM's disks. It is safe for concurrent use.
 type Client struct {
 	opts  Options
 	modes []Mode
@@ -42,6 +42,7 @@ type Client struct {
 	opening sync.Mutex    // held while a device is opened; taken before mu
 	clock   atomic.Uint64 // counts pins, as the time of a registration's last use
 	full    atomic.Bool   // pinning one chunk now means unpinning another
+	pinCost atomic.Int64  // of a MiB lately, as a time.Duration; 0 before the first pin
 
 	mu       sync.Mutex
 	changed  sync.Cond // a background job has ended
@@ -58,7 +59,7 @@ type Client struct {
 	committed uint64 // of the budget, to views that pin everything
 	pinned    uint64 // with pins being made or undone
 	unpinning uint64 // being undone
-	pooled    uint64 // in bounce pools
+	pooled    uint64 // in bounce pools, with those being made or undone
 	rings     uint64 // locked by queue pairs and completion queues, at most
 	counts    counts
 	freeIDs   []uint32
@@ -67,6 +68,7 @@ type Client struct {
 	chores         fifo.Queue[func()]
 	urgent, later  fifo.Queue[*chunk]
 	threads        int
+	closing        int // queues whose keys are being freed
 	sweeping       bool
 	waiting        []*conn
 	tidier, sweeps *time.Timer
@@ -85,6 +87,8 @@ type environment struct {
 	linger time.Duration
 	sweep  time.Duration // between looks for stale pins and unused devices
 	idle   time.Duration // for which a device without queues keeps its registrations
+	resend time.Duration // after which an unanswered connection request is made again
+	retry  time.Duration // between attempts to stop a queue pair
 }
 
 var provider = verbs.System
@@ -93,6 +97,7 @@ func thisMachine() environment {
 	return environment{
 		verbs: provider(), limit: LockedMemoryLimit, detector: guestmem.Detector, lookUp: lookUp,
 		linger: 2 * time.Second, sweep: 5 * time.Second, idle: 5 * time.Minute,
+		resend: 1500 * time.Millisecond, retry: time.Second,
 	}
 }
 
@@ -206,7 +211,7 @@ func (c *Client) Close() error {
 		c.dropDevice(dev)
 	}
 	c.dropUnusedFiles()
-	for c.threads > 0 || c.sweeping {
+	for c.threads > 0 || c.closing > 0 || c.sweeping {
 		c.changed.Wait()
 	}
 	return nil
@@ -224,10 +229,3 @@ func (c *Client) sayOnce(log func(string, ...zap.Field), message string, fields 
 	c.said[key] = true
 	log(message, fields...)
 }
-
-// permanent is an error that trying again will not cure.
-type permanent struct{ error }
-
-func (permanent) Permanent() bool { return true }
-
-func (p permanent) Unwrap() error { return p.error }

@@ -1,11 +1,9 @@
 package rdmaclient
 
 import (
-	"errors"
-	"math/bits"
-	"slices"
 	"sync/atomic"
-	"time"
+
+	"go.uber.org/zap"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
@@ -29,29 +27,30 @@ type conn struct {
 	waiter  atomic.Pointer[block.Waiter]
 	waiting atomic.Bool // it is in Client.waiting
 
-	client   *Client
-	endpoint verbs.Endpoint
-	dev      *device
-	domain   *domain
-	qp       verbs.QueuePair
-	path     verbs.Path
-	limits   nvme.Limits
-	shape    shape
-	inline   int
+	client     *Client
+	endpoint   verbs.Endpoint
+	dev        *device
+	domain     *domain
+	qp         verbs.QueuePair
+	path       verbs.Path
+	acceptance []byte // the target's private data
+	limits     nvme.Limits
+	shape      shape
+	inline     int
 
 	control   buffer // a capsule for each command, then the responses
 	pools     bouncePools
-	pooled    int    // its share of Client.pooled
 	slots     []slot // by the low bits of the command identifier
 	slotMask  uint16
 	recvSlots []recvSlot
 	// Windows take turns, which puts off the day when a key comes round again.
 	windows fifo.Queue[verbs.Window]
+	lists   fifo.Queue[verbs.ListKey]
 
 	// Work requests are numbered from 1 as they are queued.
 	queued, flushed, signaled, retired uint64
 	awaited                            fifo.Queue[awaited] // in order
-	promised                           int                 // room kept for revoking windows
+	promised                           int                 // room kept for revoking keys
 	sends                              []verbs.SendWR
 	receives                           []verbs.Receive
 	polled                             [128]verbs.Completion
@@ -66,6 +65,8 @@ type conn struct {
 	lastRegion *guestmem.Region
 	lastView   *view
 	mustWait   bool
+	asked      int // bytes of the request
+	cold       coldWait
 	refusals   []*chunk
 	pages      []guestmem.Page // to be checked at once
 
@@ -77,10 +78,11 @@ type slot struct {
 	cmd      *nvme.Command // nil while free
 	capsule  []byte
 	bounce   []byte
-	pool     *pool         // that it came from
-	held     *registration // of a whole segment
-	windows  []verbs.Window
-	number   uint64 // of its send
+	pool     *pool                            // that it came from
+	held     *registration                    // of a whole segment
+	windows  []verbs.Window                   // to be revoked; a list key counts as one
+	list     *[verbs.MaxListEntries]verbs.SGE // of that key
+	number   uint64                           // of its send
 	answered bool
 	awaited  int // work requests
 	response nvmespec.CQE
@@ -99,46 +101,8 @@ type awaited struct {
 	slot   *slot
 }
 
-// shape is the sizes that are settled before connecting.
-type shape struct {
-	entries, descriptors, windows int
-	signalEvery                   uint64
-	verbs.QueueSize
-}
-
-// shapeFor is as much of spec as the device has room for.
-func shapeFor(spec nvme.QueueSpec, info verbs.Info, protect Protection) shape {
-	s := shape{entries: spec.Size, descriptors: max(min(spec.Descriptors, spec.CapsuleBytes/descriptorBytes, maxDescriptors), 1)}
-	s.SGEs, s.Inline = min(info.MaxSGEs, verbs.MaxSGEs), commandBytes
-	for ; ; s.entries /= 2 {
-		switch {
-		case !info.Windows || protect == ProtectRegion:
-		case spec.ID == 0:
-			s.windows = 4
-		case s.descriptors == 1:
-			s.windows = s.entries
-		default:
-			s.windows = max(4*s.entries, s.descriptors)
-		}
-		s.signalEvery = uint64(s.entries+1) / 2
-		// Beside one send for each command, and a bind and a revocation for each
-		// window, there is the run of finished work that nothing has reported yet.
-		s.Sends, s.Receives = s.entries+2*s.windows+int(s.signalEvery)+s.descriptors+1, s.entries
-		if s.entries < 4 || s.Sends <= info.MaxWork && s.Sends+s.Receives <= info.MaxCompletions {
-			return s
-		}
-	}
-}
-
-// ringBytes is what hardware locks for the send and completion queues, whose
-// sizes it rounds up to powers of two. Software devices lock nothing for them.
-func (s shape) ringBytes() uint64 {
-	const completionBytes = 64
-	return 1<<bits.Len(uint(s.Sends*verbs.WorkBytes-1)) + completionBytes<<bits.Len(uint(s.Sends+s.Receives))
-}
-
 // equip allocates what the queue needs. Only its bounce pools may grow later.
-func (q *conn) equip(spec nvme.QueueSpec, size int, startSmall bool) (err error) {
+func (q *conn) equip(spec nvme.QueueSpec, size, poolBytes int) (err error) {
 	p, s := q.domain.profile, q.shape
 	capsule := int(roundUp(uint64(commandBytes+s.descriptors*descriptorBytes), 64))
 	if s.descriptors == 1 {
@@ -147,7 +111,7 @@ func (q *conn) equip(spec nvme.QueueSpec, size int, startSmall bool) (err error)
 	if q.control, err = newBuffer(q.dev, size*(capsule+responseBytes), verbs.LocalWrite); err != nil {
 		return err
 	}
-	largestCopy, err := q.openPools(startSmall)
+	largestCopy, err := q.openPools(poolBytes)
 	if err != nil {
 		return err
 	}
@@ -162,6 +126,9 @@ func (q *conn) equip(spec nvme.QueueSpec, size int, startSmall bool) (err error)
 		Size: size, Descriptors: s.descriptors, DirectBytes: (nvmespec.MaxKeyedBytes + 1) / 2,
 		CopyBytes: largestCopy, Generations: true,
 	}
+	if q.addListKeys(size); q.lists.Len() > 0 {
+		q.limits.Descriptors, q.limits.OneKey = verbs.MaxListEntries, true
+	}
 	if s.SGEs > 1 {
 		q.limits.CapsuleBytes, q.limits.CapsuleParts = spec.CapsuleBytes, s.SGEs-1
 	}
@@ -171,7 +138,10 @@ func (q *conn) equip(spec nvme.QueueSpec, size int, startSmall bool) (err error)
 	q.copyReason = nvme.CopyUnregistered
 	switch q.client.opts.Copy {
 	case CopyAuto:
-		q.limits.CopyBelow = min(p.copyBelow, q.limits.CopyBytes)
+		q.limits.CopyBelow = p.costs.copyBelow(largestCopy)
+		if !q.limits.OneKey {
+			q.limits.DescriptorCost = p.costs.descriptor
+		}
 	case CopyAlways:
 		q.copyReason = nvme.CopyPolicy
 	}
@@ -190,6 +160,21 @@ func (q *conn) equip(spec nvme.QueueSpec, size int, startSmall bool) (err error)
 	}
 	q.Flush()
 	return q.err()
+}
+
+// addListKeys gives the queue one for each command, or as many as the device has left.
+func (q *conn) addListKeys(size int) {
+	for q.shape.ListKeys && q.domain.profile.lists && q.lists.Len() < size {
+		key, err := q.qp.NewListKey()
+		if err != nil {
+			c := q.client
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.sayOnce(c.log.Warn, "a queue is short of list keys, so scattered requests are slower", zap.String("reason", err.Error()))
+			return
+		}
+		q.lists.Push(key)
+	}
 }
 
 // expect queues a recvSlot's receive, for which there is always room.
@@ -232,35 +217,4 @@ func (q *conn) err() error {
 		return *err
 	}
 	return nil
-}
-
-var errConnClosed = errors.New("the queue is closed")
-
-func (q *conn) Close() error {
-	if q.endpoint == nil {
-		return nil
-	}
-	q.fail(errConnClosed)
-	q.broken = true
-	err := q.endpoint.Close()
-	q.endpoint = nil
-	for i := range q.slots {
-		q.dropHold(&q.slots[i])
-	}
-	if q.dev == nil {
-		return err
-	}
-	err = errors.Join(err, q.closePools(), q.control.close(q.dev))
-
-	c := q.client
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if d := q.domain; d != nil {
-		c.pooled -= uint64(q.pooled)
-		c.rings -= q.shape.ringBytes()
-		d.conns = slices.DeleteFunc(d.conns, func(other *conn) bool { return other == q })
-		d.idleSince = time.Now()
-	}
-	c.releaseDevice(q.dev)
-	return err
 }

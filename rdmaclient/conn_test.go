@@ -24,7 +24,7 @@ func TestKeyIsUselessAfterItsCommand(t *testing.T) { testStaleKeys(t, newFixture
 func testStaleKeys(t *testing.T, newFixture func(testing.TB) *fixture) {
 	for name, revokes := range map[string]bool{"revoked by the target": true, "revoked by us": false} {
 		t.Run(name, func(t *testing.T) {
-			l := newFixture(t).start(Options{Copy: CopyAvoid, Protect: ProtectWindow}).dial()
+			l := newFixture(t).with(withWindows).start(Options{Copy: CopyAvoid, Protect: ProtectWindow}).dial()
 			seg := segment(l.addMemory(2*mib, 0), page, page)
 			pieces := l.resolve(seg)
 			defer l.Release(pieces)
@@ -48,7 +48,7 @@ func testStaleKeys(t *testing.T, newFixture func(testing.TB) *fixture) {
 		})
 	}
 	t.Run("wrong direction", func(t *testing.T) {
-		l := newFixture(t).start(Options{Copy: CopyAvoid, Protect: ProtectWindow}).dial()
+		l := newFixture(t).with(withWindows).start(Options{Copy: CopyAvoid, Protect: ProtectWindow}).dial()
 		seg := segment(l.addMemory(2*mib, 0), 0, 2*page)
 		pieces := l.resolve(seg)
 		defer l.Release(pieces)
@@ -71,7 +71,7 @@ func TestRegionKeysLast(t *testing.T) {
 
 func TestEachDeviceReportsRevocationsItsOwnWay(t *testing.T) {
 	for flag, local := range map[uint32]int{verbs.FlagInvalidated: 0, verbs.FlagInvalidatedKernel: 0, 0: 1} {
-		f := newFixture(t)
+		f := newFixture(t).with(withWindows)
 		f.nic.RevokedFlag = flag
 		l := f.start(avoid).dial()
 		before := f.nic.Counts().Revocations
@@ -100,7 +100,7 @@ func TestHostileResponsesCostTheQueue(t *testing.T) {
 		},
 	} {
 		t.Run(want, func(t *testing.T) {
-			l := newFixture(t).start(avoid).dial()
+			l := newFixture(t).with(withWindows).start(avoid).dial()
 			own := []nvme.Piece{{Data: make([]byte, page)}}
 			attack(l, l.send(command(1, nvme.Copy, false, own)), l.send(command(2, nvme.Copy, false, own)))
 			_, err := l.wait()
@@ -120,16 +120,18 @@ func FuzzResponses(f *testing.F) {
 	shared := newFixture(f)
 	shared.limit, shared.nic.LazyPins = 1*mib, true
 	shared.start(Options{Modes: []Mode{Bounce}}).dial().hangUp()
+	shared.settle()
 	idle := shared.nic.Objects()
 	f.Fuzz(func(t *testing.T, script []byte) {
+		own := *shared
+		own.TB = t
 		t.Cleanup(func() {
 			c := shared.client
+			own.settle()
 			if n, misuses := shared.nic.Objects(), shared.nic.Misuses(); n != idle || len(misuses) > 0 || c.pooled != 0 || c.rings != 0 {
 				t.Errorf("the queue left %d objects, %d bytes of pools and %d of rings; misuses: %q", n-idle, c.pooled, c.rings, misuses)
 			}
 		})
-		own := *shared
-		own.TB = t
 		l := own.dial()
 		keys, open := []uint32{0}, map[uint16]bool{}
 		for id := range uint16(4) {
@@ -167,7 +169,7 @@ func TestResponsesBeforeADisconnectCount(t *testing.T) {
 func TestGuestMemoryStaysHeldUntilTheNICIsDone(t *testing.T) {
 	for name, transfer := range map[string]nvme.Transfer{"send": nvme.Capsule, "revocation": nvme.Direct} {
 		t.Run(name, func(t *testing.T) {
-			l := newFixture(t).start(avoid).dial()
+			l := newFixture(t).with(withWindows).start(avoid).dial()
 			pieces := l.resolve(segment(l.addMemory(2*mib, 0), 100, 512))
 			defer l.Release(pieces)
 			release := l.nic.HoldSendCompletions()
@@ -201,8 +203,9 @@ func TestABatchIsOnePostOfQuietInlineSends(t *testing.T) {
 // Whatever the order of answers, no queue overruns and none gets stuck.
 func TestSmallDeviceUnderRandomLoad(t *testing.T) {
 	for seed := range uint64(4) {
-		f, random := newFixture(t), rand.New(rand.NewPCG(seed, 0))
+		f, random := newFixture(t).with(withWindows), rand.New(rand.NewPCG(seed, 0))
 		f.nic.Info.MaxWork, f.nic.Flaws.NoInline, f.limit = 96, seed%2 == 0, 1*mib
+		f.nic.Info.MaxListWork = min(f.nic.Info.MaxListWork, 96)
 		l := f.start(Options{}).dialQueue(nvme.QueueSpec{ID: 1, Size: 128, CapsuleBytes: 4096, Descriptors: 1})
 		var free []uint16
 		for id := range l.Limits().Size - 1 {
@@ -286,7 +289,7 @@ func TestPoolHandsOutEachPageOnce(t *testing.T) {
 		}
 	}
 	for range 5000 {
-		if buf := p.get(1 + random.IntN(p.largest())>>random.IntN(8)); buf != nil {
+		if buf := p.get(1 + random.IntN(poolRun)>>random.IntN(8)); buf != nil {
 			mark(buf, true)
 			held = append(held, buf)
 			continue
@@ -356,42 +359,4 @@ func TestNoAllocationPerCommand(t *testing.T) {
 			t.Errorf("transfer %d: %v allocations", transfer, allocs)
 		}
 	}
-}
-
-func TestALaterQueueGrowsItsPoolWhenItRunsOut(t *testing.T) {
-	f := newFixture(t).start(Options{})
-	first, l := f.dial(), f.dial()
-	size := func(l *link) int { return len(l.Conn.(*conn).pools.first.mem) }
-	if size(first) != maxPool || size(l) != poolRun || l.Limits().CopyBytes != first.Limits().CopyBytes {
-		t.Fatalf("the pools have %d and %d bytes", size(first), size(l))
-	}
-	var calls []call
-	var buffers [maxPool / poolRun][]byte
-	for i := range buffers {
-		buffers[i] = make([]byte, poolRun)
-		c := command(uint16(i), nvme.Copy, false, []nvme.Piece{{Data: buffers[i]}})
-		for !l.Submit(c) {
-			l.sleep()
-		}
-		l.Flush()
-		got, err := l.far.next()
-		l.must(err)
-		calls = append(calls, got)
-	}
-	for i, c := range calls {
-		l.must(l.far.transfer(verbs.OpWrite, c.ranges, bytes.Repeat([]byte{'a' + byte(i)}, poolRun)))
-	}
-	for i, c := range calls {
-		l.answer(c)
-		if l.must(l.finish().Err); bytes.Count(buffers[i], []byte{'a' + byte(i)}) != poolRun {
-			t.Errorf("command %d got another's data", i)
-		}
-	}
-
-	// The fixture checks that a pool which arrives after its queue's end is released.
-	closing := f.dial()
-	for i := range 2 {
-		closing.Submit(command(uint16(i), nvme.Copy, false, []nvme.Piece{{Data: buffers[i]}}))
-	}
-	closing.hangUp()
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -19,13 +20,48 @@ type device struct {
 	id   verbs.DeviceID
 	info verbs.Info
 
+	share   int          // of the device's MRs, which other VMs need too
+	regions atomic.Int32 // MRs that we have
+	// noListKeys is set once they have failed the self-test, so that new queues have no room for them.
+	noListKeys atomic.Bool
+
 	testing  chan struct{} // a lock that a dial can give up on; guards profiles
 	profiles map[profileKey]profile
 
 	// The rest is guarded by Client.mu.
 	users    int // the client's list, dials, queues, registrations and jobs
+	promised int // MRs that are being made
 	gone     bool
 	lastDial time.Time
+}
+
+// regionShare is how many of a device's MRs one sidecar takes at most. It stays well below
+// vm.max_map_count too: each pin has a mapping, and Go's runtime dies without one.
+func regionShare(maxRegions int) int {
+	const sidecars, useful, mappings = 32, 256, 32768
+	if maxRegions <= 0 {
+		return mappings
+	}
+	return min(max(maxRegions/sidecars, min(maxRegions/2, useful)), mappings)
+}
+
+// hasRegions tells whether guest memory or a pool may have n more MRs. The last quarter of
+// the share is for queues that are yet to connect.
+func (dev *device) hasRegions(n int) bool {
+	return int(dev.regions.Load())+dev.promised+n <= dev.share*3/4
+}
+
+func (dev *device) Register(mem []byte, access verbs.Access) (verbs.Region, error) {
+	r, err := dev.Device.Register(mem, access)
+	if err == nil {
+		dev.regions.Add(1)
+	}
+	return r, err
+}
+
+func (dev *device) Deregister(r verbs.Region) error {
+	defer dev.regions.Add(-1)
+	return dev.Device.Deregister(r)
 }
 
 type profileKey struct{ port, mtu int }
@@ -49,6 +85,7 @@ func (c *Client) openDevice(e verbs.Endpoint) (*device, error) {
 			return nil, fmt.Errorf("RDMA device %s: %w", id.Name, err)
 		}
 		dev.Device, dev.info = opened, opened.Info()
+		dev.share = regionShare(dev.info.MaxRegions)
 		if !dev.gone && !c.closed {
 			dev.users++
 			c.devices[id] = dev
@@ -140,10 +177,10 @@ func (c *Client) profileOf(ctx context.Context, dev *device, path verbs.Path) (p
 	}
 	key := profileKey{path.Port, path.MTU}
 	p, known := dev.profiles[key]
-	if known && (p.cause == nil || p.failure == nil && !errors.Is(p.cause, unix.ENOMEM) && time.Since(p.tested) < retestAfter) {
+	if known && (p.cause == nil || !errors.Is(p.cause, unix.ENOMEM) && time.Since(p.tested) < retestAfter) {
 		return p, nil
 	}
-	p = selfTest(ctx, dev, path, c.modes, c.opts.Protect)
+	p = selfTest(ctx, dev, path, c.modes, c.opts.Protect, !c.opts.NoListKeys)
 	if err := ctx.Err(); err != nil {
 		return p, err
 	}
@@ -157,5 +194,6 @@ func (c *Client) profileOf(ctx context.Context, dev *device, path verbs.Path) (p
 		return p, fmt.Errorf("RDMA device %s: %w", dev.id.Name, p.failure)
 	}
 	dev.profiles[key] = p
+	dev.noListKeys.Store(!p.lists)
 	return p, nil
 }

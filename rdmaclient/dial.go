@@ -1,6 +1,7 @@
 package rdmaclient
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -8,11 +9,11 @@ import (
 	"io/fs"
 	"net"
 	"net/netip"
-	"slices"
 	"strconv"
 	"sync/atomic"
 	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
@@ -49,68 +50,131 @@ func (dialer) Transport() string { return "rdma" }
 func (d dialer) Address() string { return net.JoinHostPort(d.host, strconv.Itoa(int(d.port))) }
 
 func (d dialer) Dial(ctx context.Context, spec nvme.QueueSpec) (nvme.Conn, error) {
+	q, err := d.connect(ctx, spec)
+	if err == nil {
+		if err = d.prepare(ctx, q, spec); err == nil {
+			return q, nil
+		}
+		d.client.complain(q.Close())
+	}
+	if errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM) {
+		if limit, unlimited := d.client.env.limit(); !unlimited {
+			err = fmt.Errorf("%w: the locked-memory limit is %s; %s", err, units.FormatSize(limit), raiseLimit(limit))
+		}
+	}
+	return nil, err
+}
+
+// connect asks again, on another queue pair, while there is no answer: the connection
+// manager would repeat a lost request only after 4.6 s. The first answer wins.
+func (d dialer) connect(ctx context.Context, spec nvme.QueueSpec) (*conn, error) {
+	c := d.client
 	endpoint, err := d.resolve(ctx, spec.ID == 0)
 	if err != nil {
 		return nil, err
 	}
-	q := &conn{client: d.client, endpoint: endpoint}
-	if err := d.connect(ctx, q, spec); err != nil {
-		d.client.complain(q.Close())
-		if errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM) {
-			if limit, unlimited := d.client.env.limit(); !unlimited {
-				err = fmt.Errorf("%w: the locked-memory limit is %s; %s", err, units.FormatSize(limit), raiseLimit(limit))
+	type answer struct {
+		conn  *conn
+		err   error
+		first bool
+	}
+	answers, open := make(chan answer), 1
+	limited, cancel := context.WithTimeout(ctx, max(connectTimeout, 2*c.opts.ResolveTimeout))
+	defer func() {
+		for cancel(); open > 0; open-- {
+			if late := <-answers; late.conn != nil {
+				c.complain(late.conn.Close())
 			}
 		}
+	}()
+	go func() {
+		q, err := d.request(limited, endpoint, spec)
+		answers <- answer{q, err, true}
+	}()
+	for resend, refusal := time.Tick(c.env.resend), error(nil); ; {
+		select {
+		case <-resend:
+			open++
+			go func() {
+				var a answer
+				var endpoint verbs.Endpoint
+				if endpoint, a.err = d.resolve(limited, false); a.err == nil {
+					a.conn, a.err = d.request(limited, endpoint, spec)
+				}
+				answers <- a
+			}()
+		case a := <-answers:
+			open--
+			switch {
+			case a.err == nil:
+				return a.conn, nil
+			case a.first && limited.Err() != nil:
+				return nil, d.explain(ctx, cmp.Or(refusal, a.err))
+			case a.first:
+				return nil, d.explain(ctx, a.err)
+			case errors.As(a.err, new(*verbs.RejectError)):
+				// A slow target may refuse it only for being the second.
+				refusal, resend = a.err, nil
+			}
+		}
+	}
+}
+
+// request makes one connection request. It closes the endpoint if that fails.
+func (d dialer) request(ctx context.Context, endpoint verbs.Endpoint, spec nvme.QueueSpec) (_ *conn, err error) {
+	c := d.client
+	q := &conn{client: c, endpoint: endpoint}
+	var link verbs.Connection
+	if q.dev, err = c.openDevice(endpoint); err == nil {
+		q.shape = shapeFor(spec, q.dev.info, c.opts.Protect, !c.opts.NoListKeys && !q.dev.noListKeys.Load())
+		link, err = endpoint.Connect(ctx, q.dev.Device, q.shape.QueueSize, connectRequest(spec, q.shape.entries), func(err error) {
+			// Flushed completions usually arrive first, and would be all that the log shows.
+			if errors.As(err, new(verbs.QueueError)) {
+				c.log.Warn(err.Error(), zap.String("target", d.Address()), zap.Uint16("queue", spec.ID))
+			}
+			q.fail(err)
+		})
+	}
+	if err != nil {
+		c.complain(q.Close())
 		return nil, err
 	}
+	q.qp, q.path, q.acceptance = link.QueuePair, link.Path, link.Private
 	return q, nil
 }
 
-func (d dialer) connect(ctx context.Context, q *conn, spec nvme.QueueSpec) (err error) {
-	c := d.client
-	if q.dev, err = c.openDevice(q.endpoint); err != nil {
-		return err
-	}
-	q.shape = shapeFor(spec, q.dev.info, c.opts.Protect)
-	limited, cancel := context.WithTimeout(ctx, max(connectTimeout, 2*c.opts.ResolveTimeout))
-	defer cancel()
-	link, err := q.endpoint.Connect(limited, q.dev.Device, q.shape.QueueSize, connectRequest(spec, q.shape.entries), q.fail)
-	if err != nil {
-		return d.explain(ctx, err)
-	}
-	q.qp, q.path = link.QueuePair, link.Path
-	size, err := grantedSize(link.Private, q.shape.entries)
+// prepare makes a connection ready for commands.
+func (d dialer) prepare(ctx context.Context, q *conn, spec nvme.QueueSpec) error {
+	size, err := grantedSize(q.acceptance, q.shape.entries)
 	if err != nil {
 		return fmt.Errorf("%s %w: check the port", d.Address(), err)
 	}
-	p, err := c.profileOf(ctx, q.dev, q.path)
+	p, err := d.client.profileOf(ctx, q.dev, q.path)
 	if err != nil {
 		return err
 	}
-	startSmall, err := q.join(p, spec)
+	poolBytes, err := q.join(p, spec)
 	if err != nil {
 		return err
 	}
-	return q.equip(spec, size, startSmall)
+	return q.equip(spec, size, poolBytes)
 }
 
-// join enters the queue in its domain, and gives it a share of the memory for pools. It
-// tells whether another queue has a full share already.
-func (q *conn) join(p profile, spec nvme.QueueSpec) (another bool, err error) {
+// join enters the queue in its domain, and sets memory aside for its first pool.
+func (q *conn) join(p profile, spec nvme.QueueSpec) (poolBytes int, err error) {
 	c := q.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if q.domain, err = c.domainFor(q.dev, p, q.path); err != nil {
-		return false, err
+		return 0, err
 	}
-	another = slices.ContainsFunc(q.domain.conns, func(other *conn) bool { return other.pooled > minPool })
+	if poolBytes = minPool; spec.ID != 0 && !spec.Control {
+		poolBytes = q.firstPoolSize()
+	}
 	q.domain.conns = append(q.domain.conns, q)
-	if q.pooled = minPool; spec.ID != 0 && !spec.Control {
-		q.pooled = c.poolSize(q.shape.ringBytes())
-	}
-	c.pooled += uint64(q.pooled)
+	q.setAside(poolBytes)
 	c.rings += q.shape.ringBytes()
-	return another, nil
+	return poolBytes, nil
 }
 
 // connectRequest is the private data of NVMe over RDMA.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -38,7 +39,7 @@ func TestDialFailuresNameCauseAndCure(t *testing.T) {
 		{func(f *fixture) { f.machine.NoCM = true }, "RDMA CM is unavailable", "modprobe rdma_ucm"},
 		{route(unix.ENETUNREACH), "no route to 192.0.2.1", "ip route get 192.0.2.1"},
 		{route(unix.ENODEV), "no RDMA device is on the route", "rdma link"},
-		{route(unix.ETIMEDOUT), "within 500ms", "--resolve-timeout"},
+		{route(unix.ETIMEDOUT), "within 1.5s", "--resolve-timeout"},
 		{answer(nil, context.DeadlineExceeded), "no answer", "4791"},
 		{reject(verbs.RejectNoListener), "nothing is listening", "start the target"},
 		{reject(-int(unix.ECONNREFUSED)), "nothing is listening", "start the target"},
@@ -75,6 +76,60 @@ func TestDialGivesUpWithItsContext(t *testing.T) {
 	if _, err := f.start(Options{}).client.Dialer("::1", 4420).Dial(ctx, ioQueue); !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}
+}
+
+// lossy has the target ignore connection requests for which answer returns errLost.
+func (f *fixture) lossy(answer func(ctx context.Context, request int32) error) {
+	requests := new(atomic.Int32)
+	f.env.resend = 10 * time.Millisecond
+	f.machine.Accept = func(ctx context.Context, peer fakeverbs.Peer) ([]byte, func(), error) {
+		err := answer(ctx, requests.Add(1))
+		if errors.Is(err, errLost) {
+			<-ctx.Done()
+			err = ctx.Err()
+		}
+		return append([]byte{0, 0}, peer.Request[4:6]...), nil, err
+	}
+}
+
+var errLost = errors.New("lost")
+
+// The fixture checks that the connections which lose are closed.
+func TestConnectAsksAgain(t *testing.T) {
+	refused := &verbs.RejectError{Reason: verbs.RejectByConsumer}
+	for name, tc := range map[string]struct{ first, later error }{
+		"the first request is lost":                {errLost, nil},
+		"a slow target takes both":                 {nil, nil},
+		"a slow target refuses the second as such": {nil, refused},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f, second := newFixture(t), make(chan struct{})
+			f.lossy(func(_ context.Context, request int32) error {
+				if request == 1 {
+					<-second
+					time.Sleep(20 * time.Millisecond)
+					return tc.first
+				} else if request == 2 {
+					close(second)
+				}
+				return tc.later
+			})
+			conn, err := f.start(Options{}).tryDial(ioQueue)
+			f.must(err)
+			f.must(conn.Close())
+		})
+	}
+}
+
+func TestResolvingOutlastsALostPacket(t *testing.T) {
+	f, tries := newFixture(t), 0
+	f.machine.Route = func(verbs.Route) (int, error) {
+		if tries++; tries < 3 {
+			return 0, unix.ETIMEDOUT
+		}
+		return 0, nil
+	}
+	f.start(Options{}).dial()
 }
 
 func TestWhatTheTargetIsAsked(t *testing.T) {

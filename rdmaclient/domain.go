@@ -30,7 +30,8 @@ type domain struct {
 	mode      Mode // the first that the device and the limits allow
 	path      verbs.Path
 	views     map[*file]*view
-	onDemand  map[Mode]*registration
+	onDemand  map[paging]*registration
+	hugeODP   *bool // passed the self-test; guarded by paging
 	conns     []*conn
 	idleSince time.Time
 }
@@ -56,7 +57,7 @@ func (c *Client) domainFor(dev *device, p profile, path verbs.Path) (*domain, er
 	c.dropDomains(func(d *domain) bool { return len(d.conns) == 0 && (d.dev == dev || !c.roomForAll()) })
 
 	d := &domain{client: c, dev: dev, profile: p, path: path, idleSince: time.Now()}
-	d.views, d.onDemand = map[*file]*view{}, map[Mode]*registration{}
+	d.views, d.onDemand = map[*file]*view{}, map[paging]*registration{}
 	d.regions.Store(&regionViews{})
 	c.domains = append(c.domains, d)
 	if err := d.start(); err != nil {
@@ -67,13 +68,7 @@ func (c *Client) domainFor(dev *device, p profile, path verbs.Path) (*domain, er
 }
 
 // roomForAll tells whether one more device could pin all guest memory.
-func (c *Client) roomForAll() bool {
-	var size uint64
-	for _, f := range c.files {
-		size += f.size
-	}
-	return size <= c.budget-c.committed
-}
+func (c *Client) roomForAll() bool { return c.guestBytes() <= c.budget-c.committed }
 
 func (d *domain) start() error {
 	c, p := d.client, d.profile
@@ -87,8 +82,11 @@ func (d *domain) start() error {
 		c.sayOnce(c.log.Warn, "no memory windows: the target gets lasting keys to guest memory", name,
 			zap.String("reason", p.window.Detail))
 	}
+	if !p.lists && !c.opts.NoListKeys && d.dev.info.MaxListWork > 0 {
+		c.sayOnce(c.log.Warn, "no list keys: scattered requests are split or copied", name, zap.String("reason", p.list.Detail))
+	}
 	c.log.Info("RDMA device ready", name, zap.Int("port", d.path.Port), zap.Int("path_mtu", d.path.MTU),
-		zap.String("reg_mode", string(d.mode)), zap.String("protection", string(p.protection())))
+		zap.String("reg_mode", string(d.mode)), zap.String("protection", string(p.protection())), zap.Bool("list_keys", p.lists))
 	for r, f := range c.regions {
 		if _, err := d.attach(r, f); err != nil {
 			return err
@@ -119,12 +117,8 @@ func (d *domain) choose(from int, f *file) (int, error) {
 	for j := range reasons {
 		reasons[j] = fmt.Sprintf("%s: %s", c.modes[from+j], reasons[j])
 	}
-	err := fmt.Errorf("no registration mode works on %s (%s): add bounce to --reg-modes, or mend one of these",
+	return 0, fmt.Errorf("no registration mode works on %s (%s): add bounce to --reg-modes, or mend one of these",
 		d.dev.id.Name, strings.Join(reasons, "; "))
-	if d.profile.cause != nil {
-		return 0, err
-	}
-	return 0, permanent{err}
 }
 
 // objection is why a mode cannot be used on this device, for any memory.
@@ -174,7 +168,7 @@ func (d *domain) fileObjection(m Mode, f *file) error {
 			return c.overBudget(units.FormatSize(f.size)+" of guest memory", f.size)
 		}
 	case Cache:
-		least := 2 * f.chunkSize()
+		least := uint64(2) << d.chunkShift(f)
 		if c.opts.PinBudget == 0 {
 			least = max(least, minCache)
 		}

@@ -58,12 +58,12 @@ func (q *conn) locate(batch []nvme.Whole) int {
 			return i
 		}
 		at, length := seg.Region.Offset+seg.Offset, uint64(len(seg.Data))
-		ch := v.chunks[at>>(v.file.shift&63)]
-		reg, offset := ch.reg.Load(), at-ch.offset
-		if reg == nil || reg.wholePages || at&q.alignMask != 0 || offset+length > v.file.chunkSize() || !q.hold(reg) {
+		ch := v.chunkAt(at)
+		reg := ch.reg.Load()
+		if reg == nil || reg.wholePages || at&q.alignMask != 0 || at+length > ch.offset+v.chunkSize() || !q.hold(reg) {
 			return i
 		}
-		page, intact := reg.pageToCheck(offset, length)
+		page, intact := reg.pageToCheck(at, length)
 		if !intact {
 			q.unref(reg.id)
 			return i

@@ -38,7 +38,7 @@ func (l *link) heldPieces() (n int) {
 }
 
 func TestWholeSegmentsMoveInPlace(t *testing.T) {
-	l := newFixture(t).start(only(Locked)).dial()
+	l := newFixture(t).with(withWindows).start(only(Locked)).dial()
 	r := l.addMemory(4*mib, 0)
 	segs := []block.Segment{segment(r, 0, page), segment(r, 3*mib+1, 512), segment(r, 2*mib-3*page, 3*page)}
 	calls := l.sendWhole(nvme.Direct, segs...)
@@ -88,7 +88,7 @@ func TestABatchStopsAtASegmentThatCannotMoveWhole(t *testing.T) {
 }
 
 func TestABatchStopsWhenTheSendQueueIsFull(t *testing.T) {
-	l := newFixture(t).start(only(Locked)).dial()
+	l := newFixture(t).with(withWindows).start(only(Locked)).dial()
 	seg := segment(l.addMemory(2*mib, 0), 0, page)
 	q := l.Conn.(*conn)
 	q.promised = q.shape.Sends - 2*workPerKeyedCommand - 1

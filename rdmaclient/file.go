@@ -2,7 +2,6 @@ package rdmaclient
 
 import (
 	"fmt"
-	"math/bits"
 	"os"
 	"slices"
 
@@ -18,9 +17,7 @@ const (
 	// maxChunk keeps a watch below the 1 GiB at which hugetlbfs shares page
 	// tables between processes, which would let the VM refill our entries.
 	maxChunk = 512 * units.MiB
-	// chunksPerFile is a target. Each pin costs a mapping and a key in the NIC.
-	chunksPerFile = 8192
-	maxFile       = 32 * units.TiB
+	maxFile  = 32 * units.TiB
 )
 
 // file is one file of guest memory. Front ends cut it into regions differently
@@ -30,7 +27,6 @@ type file struct {
 	fd       int
 	size     uint64 // a multiple of pageSize
 	pageSize uint64
-	shift    uint // a chunk has 1<<shift bytes
 
 	// The rest is guarded by Client.mu, but mem does not change once it is set.
 	mem     []byte // the whole file, in the client's space; nil until a mode needs it
@@ -56,8 +52,6 @@ func (c *Client) fileOf(r *guestmem.Region) (*file, error) {
 	}
 	f := &file{id: r.File, fd: fd, pageSize: r.PageSize, users: 1}
 	f.size = roundUp(max(end, uint64(f.stat().Size)), f.pageSize)
-	chunk := max(min(f.size/chunksPerFile, maxChunk), minChunk, f.pageSize)
-	f.shift = uint(bits.Len64(chunk - 1))
 	c.files = append(c.files, f)
 	return f, nil
 }
@@ -67,7 +61,7 @@ func (f *file) stat() (st unix.Stat_t) {
 	return st
 }
 
-func (f *file) chunkSize() uint64 { return 1 << (f.shift & 63) }
+func (f *file) hugePages() bool { return f.pageSize > uint64(os.Getpagesize()) }
 
 // mapFile puts f where NICs can be shown it.
 func (c *Client) mapFile(f *file) (err error) {
@@ -78,7 +72,7 @@ func (c *Client) mapFile(f *file) (err error) {
 		return fmt.Errorf("the memory file is larger than %s", units.FormatSize(maxFile))
 	}
 	if c.space == nil {
-		if c.space, err = reserveSpace(f.size + f.chunkSize()); err != nil {
+		if c.space, err = reserveSpace(f.size + max(f.pageSize, minChunk)); err != nil {
 			return err
 		}
 	}
@@ -94,7 +88,15 @@ func (f *file) resident(mem []byte) bool {
 	// On hugetlbfs mincore sees only our own page tables, and to those who could
 	// not open the file for writing it says that everything is there.
 	truthful := int(st.Uid) == os.Geteuid() || unix.Access(fmt.Sprint("/proc/self/fd/", f.fd), unix.W_OK) == nil
-	return f.pageSize == uint64(os.Getpagesize()) && truthful && allPresent(mem)
+	return !f.hugePages() && truthful && allPresent(mem)
+}
+
+// guestBytes is the size of all memory files.
+func (c *Client) guestBytes() (size uint64) {
+	for _, f := range c.files {
+		size += f.size
+	}
+	return size
 }
 
 func (c *Client) dropUnusedFiles() {

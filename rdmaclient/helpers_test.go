@@ -19,6 +19,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/poller"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/fakemlx5"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/fakeverbs"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
@@ -33,6 +34,7 @@ type fixture struct {
 	testing.TB
 	nic     *fakeverbs.NIC
 	machine *fakeverbs.Machine
+	mlx5    *fakemlx5.Host // with that profile
 	env     environment
 	limit   uint64 // of locked memory; 0 for none
 
@@ -41,10 +43,12 @@ type fixture struct {
 	accepted chan *farEnd
 }
 
-func newFixture(t testing.TB) *fixture {
+func newFixtureOn(t testing.TB, driver string) *fixture {
 	f := &fixture{TB: t, nic: fakeverbs.NewNIC("fake0"), env: thisMachine(), accepted: make(chan *farEnd, 1)}
-	f.machine = &fakeverbs.Machine{Adapters: []fakeverbs.Adapter{f.nic.Adapter()}, Accept: f.accept}
+	f.machine = &fakeverbs.Machine{Accept: f.accept}
+	f.become(driver)
 	f.env.verbs, f.env.linger, f.env.sweep = f.machine, time.Hour, time.Hour
+	f.env.resend = time.Hour // the fixture has room for one connection at a time
 	f.env.limit = func() (uint64, bool) { return cmp.Or(f.limit, math.MaxUint64), f.limit == 0 }
 	return f
 }
@@ -102,7 +106,7 @@ func (f *fixture) settle() Status {
 	f.eventually("the background to rest", func() bool {
 		f.client.mu.Lock()
 		defer f.client.mu.Unlock()
-		return f.client.threads == 0
+		return f.client.threads == 0 && f.client.closing == 0
 	})
 	return f.client.Status()
 }
@@ -118,8 +122,8 @@ func (f *fixture) logged(texts ...string) (n int) {
 }
 
 func containsAll(text string, parts ...string) bool {
-	for _, sge := range parts {
-		if !strings.Contains(text, sge) {
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
 			return false
 		}
 	}
@@ -161,6 +165,12 @@ func (f *fixture) addMemory(size, resident int) *guestmem.Region {
 
 func (f *fixture) punch(r *guestmem.Region, offset, length int64) {
 	f.must(unix.Fallocate(r.FD(), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(r.Offset)+offset, length))
+}
+
+func (f *fixture) residentBytes(r *guestmem.Region) int {
+	var st unix.Stat_t
+	f.must(unix.Fstat(r.FD(), &st))
+	return int(st.Blocks * 512)
 }
 
 func segment(r *guestmem.Region, offset, length int) block.Segment {
@@ -212,6 +222,9 @@ func (l *link) sleep() {
 		}
 	}
 }
+
+// coldCopyTakes replaces the measured time for a MiB, which decides whether requests wait for pins.
+func (l *link) coldCopyTakes(d time.Duration) { l.Conn.(*conn).domain.profile.costs.coldCopy = d }
 
 // resolve waits as a worker does.
 func (l *link) resolve(segs ...block.Segment) []nvme.Piece {

@@ -21,7 +21,7 @@ import (
 // kernel's target neither misbehaves nor takes several descriptors.
 func labFixture(t testing.TB) *fixture {
 	rig.RequireLab(t)
-	f := newFixture(t)
+	f := newFixtureOn(t, "")
 	open := func() (verbs.Device, error) { return verbs.System().Open("rxe0") }
 	dev, err := open()
 	f.must(err)

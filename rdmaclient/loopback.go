@@ -11,11 +11,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 )
 
-// testbed is one loopback test's loopback connection. The near end plays the host, with a
+// testbed is one loopback test's connection. The near end plays the host, with a
 // memory file for a guest's; the far end plays the target.
 type testbed struct {
 	ctx       context.Context
@@ -23,10 +22,10 @@ type testbed struct {
 	windows   bool
 	window    verbs.Window
 
-	subject buffer // the memory under test
-	fd      int
-	own     buffer // the far end's data, then room for a message
-	random  *rand.ChaCha8
+	subject       buffer // the memory under test
+	fd, fileBytes int
+	own           buffer // the far end's data, then room for a message
+	random        *rand.ChaCha8
 }
 
 type span struct{ offset, length int }
@@ -43,51 +42,73 @@ const (
 	loopbackTimeout = 10 * time.Second
 )
 
+var errNoWindow = errors.New("no memory window")
+
 // loopbackTest runs body on a new testbed, since a refused key ends a connection.
-func (t *tester) loopbackTest(mode Mode, body func(*testbed) error) (err error) {
+func (t *tester) loopbackTest(mode Mode, body func(*testbed) error) error {
+	return t.withTestbed(mode, false, func(r *testbed) (err error) {
+		if r.windows = t.windows; r.windows {
+			if r.window, err = r.near.NewWindow(); err != nil {
+				return fmt.Errorf("%w: %w", errNoWindow, err)
+			}
+		}
+		return body(r)
+	})
+}
+
+func (t *tester) withTestbed(mode Mode, listKeys bool, body func(*testbed) error) (err error) {
 	ctx, cancel := context.WithTimeout(t.ctx, loopbackTimeout)
 	defer cancel()
-	r := &testbed{ctx: ctx, windows: t.windows, random: rand.NewChaCha8([32]byte{})}
+	r := &testbed{ctx: ctx, random: rand.NewChaCha8([32]byte{})}
 	if r.own, err = newBuffer(t.dev, loopbackBytes+page, verbs.LocalWrite|verbs.RemoteWrite); err != nil {
 		return err
 	}
 	defer r.own.close(t.dev)
 
-	if r.fd, err = unix.MemfdCreate("self-test", unix.MFD_CLOEXEC); err != nil {
+	flags, access := 0, t.access()
+	if r.fileBytes = max(loopbackBytes, os.Getpagesize()); t.huge {
+		flags, access, r.fileBytes = unix.MFD_HUGETLB|unix.MFD_HUGE_2MB, access|verbs.HugePages, hugePage
+	}
+	var mem []byte
+	if r.fd, mem, err = sharedMemory(r.fileBytes, flags); err != nil {
 		return err
 	}
 	defer unix.Close(r.fd)
-	if err := unix.Ftruncate(r.fd, int64(max(loopbackBytes, os.Getpagesize()))); err != nil {
-		return err
-	}
-	if r.subject.mem, err = unix.Mmap(r.fd, 0, loopbackBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED); err != nil {
-		return err
-	}
-	defer unix.Munmap(r.subject.mem) //nolint:errcheck // it is our own mapping
-	mem, access := r.subject.mem, t.access()
+	defer unix.Munmap(mem) //nolint:errcheck // it is our own mapping
+	r.subject.mem = mem[len(mem)-loopbackBytes:]
+	registered := mem
 	if !mode.pins() {
 		access |= verbs.OnDemand
 	}
 	if mode == ImplicitODP {
-		mem = nil
+		registered = nil
 	}
-	if r.subject.Region, err = t.dev.Register(mem, access); err != nil {
+	if r.subject.Region, err = t.dev.Register(registered, access); err != nil {
 		return err
 	}
 	defer t.dev.Deregister(r.subject.Region) //nolint:errcheck // the loopback test's result matters more
 
-	size := verbs.QueueSize{Sends: 3 * loopbackBatch, Receives: loopbackBatch, SGEs: min(2, t.dev.Info().MaxSGEs), Inline: commandBytes}
+	size := verbs.QueueSize{Sends: 4 * loopbackBatch, Receives: loopbackBatch, SGEs: min(2, t.dev.Info().MaxSGEs), Inline: commandBytes, ListKeys: listKeys}
 	if r.near, r.far, err = t.dev.Loopback(ctx, t.path, size); err != nil {
 		return err
 	}
-	defer r.near.Close()
-	defer r.far.Close()
-	if r.windows {
-		if r.window, err = r.near.NewWindow(); err != nil {
-			return err
-		}
-	}
+	defer func() { _, _, _ = r.far.Close(), r.near.Close(), r.near.FreeKeys() }()
 	return body(r)
+}
+
+// sharedMemory is like a guest's.
+func sharedMemory(size, flags int) (fd int, mem []byte, err error) {
+	if fd, err = unix.MemfdCreate("self-test", unix.MFD_CLOEXEC|flags); err != nil {
+		return 0, nil, err
+	}
+	if err = unix.Ftruncate(fd, int64(size)); err == nil {
+		mem, err = unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return 0, nil, fmt.Errorf("allocate memory for it: %w", err)
+	}
+	return fd, mem, nil
 }
 
 // wait returns the next completion of qp.
@@ -98,7 +119,7 @@ func (r *testbed) wait(qp verbs.QueuePair) (verbs.Completion, error) {
 		case err != nil:
 			return done[0], err
 		case n == 1 && done[0].Status != 0:
-			return done[0], done[0].Status
+			return done[0], done[0].Err()
 		case n == 1:
 			return done[0], nil
 		case r.ctx.Err() != nil:
@@ -181,7 +202,11 @@ func (r *testbed) scramble() (near, far []byte) {
 }
 
 func (r *testbed) discard() error {
-	return unix.Fallocate(r.fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(max(loopbackBytes, os.Getpagesize())))
+	if err := unix.Fallocate(r.fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(r.fileBytes)); err != nil {
+		return err
+	}
+	// Another process may have taken the last huge page, and touching it would be fatal.
+	return unix.Fallocate(r.fd, 0, 0, int64(r.fileBytes))
 }
 
 // exchange moves each span in both directions, and checks every byte of the
@@ -239,9 +264,13 @@ func (r *testbed) gather(spans []span) error {
 // refuses has the far end write where it has no right to. The connection is
 // lost afterwards.
 func (r *testbed) refuses(s span, otherwise wrongResult) error {
+	return r.refusesWrite(r.transfer(verbs.OpWrite, s), otherwise)
+}
+
+func (r *testbed) refusesWrite(write verbs.SendWR, otherwise wrongResult) error {
 	near, _ := r.scramble()
 	before := bytes.Clone(near)
-	switch _, err := r.answer(verbs.OpSend, r.transfer(verbs.OpWrite, s)); {
+	switch _, err := r.answer(verbs.OpSend, write); {
 	case err == nil || !bytes.Equal(near, before):
 		return otherwise
 	case errors.Is(err, verbs.StatusRetries) || r.ctx.Err() != nil:
@@ -264,64 +293,4 @@ func (r *testbed) revokeRemotely(s span) (flag uint32, err error) {
 		return 0, err
 	}
 	return revoking.Flags &^ plain.Flags & (verbs.FlagInvalidated | verbs.FlagInvalidatedKernel), nil
-}
-
-// commandCost returns how many bytes this machine copies in the time that the
-// device takes for one command of a batch. It takes the best of a few rounds.
-func (r *testbed) commandCost() (int, error) {
-	const copied = 256 * units.KiB
-	from, to := bytes.Repeat([]byte{1}, copied), make([]byte, copied)
-	batch, copying := time.Duration(1<<62), time.Duration(1<<62)
-	for range 3 {
-		elapsed, err := r.timeBatch()
-		if err != nil {
-			return 0, err
-		}
-		start := time.Now()
-		copy(to, from)
-		batch, copying = min(batch, elapsed), min(copying, time.Since(start))
-	}
-	return int(min(copied*batch/loopbackBatch/max(copying, 1), copied)), nil
-}
-
-// timeBatch plays both sides of a batch of small reads.
-func (r *testbed) timeBatch() (time.Duration, error) {
-	var receives []verbs.Receive
-	var commands, responses []verbs.SendWR
-	s := span{0, 512}
-	for range loopbackBatch {
-		receives = append(receives, verbs.Receive{SGE: r.own.sge(r.own.mem[loopbackBytes+page/2:])})
-		commands = append(commands, r.message(verbs.OpSend, 0))
-		responses = append(responses, r.transfer(verbs.OpWrite, s), r.message(verbs.OpSend, 0))
-	}
-	if r.windows {
-		// The window stays bound; these are the writes of one key.
-		if err := r.bind(s, verbs.RemoteWrite); err != nil {
-			return 0, err
-		}
-		for i := 0; i < len(responses); i += 2 {
-			responses[i].Key = r.window.Key
-		}
-	}
-	start := time.Now()
-	err := r.deliver(r.near, r.far, receives, commands)
-	if err == nil {
-		err = r.deliver(r.far, r.near, receives, responses)
-	}
-	elapsed := time.Since(start)
-	if err == nil {
-		err = r.revoke()
-	}
-	return elapsed, err
-}
-
-func (r *testbed) deliver(from, to verbs.QueuePair, receives []verbs.Receive, work []verbs.SendWR) error {
-	err := to.Post(receives, nil)
-	if err == nil {
-		err = r.run(from, work...)
-	}
-	for i := 0; i < len(receives) && err == nil; i++ {
-		_, err = r.wait(to)
-	}
-	return err
 }

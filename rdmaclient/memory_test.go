@@ -5,8 +5,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/fakeverbs"
@@ -30,8 +28,10 @@ func (f *fixture) stall() (resume func()) {
 func TestNothingWaitsForRegistration(t *testing.T) {
 	for _, mode := range []Mode{Direct, ODP, ImplicitODP, Cache} {
 		t.Run(string(mode), func(t *testing.T) {
-			l := newFixture(t).start(Options{Modes: []Mode{mode}}).dial()
+			opts := Options{Modes: []Mode{mode}}
+			l := newFixture(t).with(withWhatItAsks(opts)).start(opts).dial()
 			resume := l.stall()
+			l.coldCopyTakes(0)
 			seg := segment(l.addMemory(8*mib, 8*mib), 5*mib, page)
 			if _, reason := l.read(seg, 'a'); reason != nvme.CopyUnregistered {
 				t.Errorf("before: %v", reason)
@@ -70,9 +70,8 @@ func TestDirectLeavesHolesAlone(t *testing.T) {
 		t.Errorf("%d bytes are pinned", s.PinnedBytes)
 	}
 	l.read(segment(r, 9*mib, page), 'a')
-	var st unix.Stat_t
-	if l.must(unix.Fstat(r.FD(), &st)); st.Blocks*512 > 8*mib || l.client.Status().PinnedBytes != 6*mib {
-		t.Errorf("%d bytes are resident: %+v", st.Blocks*512, l.client.Status())
+	if resident := l.residentBytes(r); resident > 8*mib || l.client.Status().PinnedBytes != 6*mib {
+		t.Errorf("%d bytes are resident: %+v", resident, l.client.Status())
 	}
 }
 
@@ -85,8 +84,8 @@ func TestLockedPinsEverythingFirst(t *testing.T) {
 }
 
 func TestSameMemoryIsRegisteredOnce(t *testing.T) {
-	for _, mode := range []Mode{Direct, Locked, ODP} {
-		f := newFixture(t).start(only(mode))
+	for mode, keys := range map[Mode]uint64{Direct: 4, Locked: 1, ODP: 1} {
+		f := newFixture(t).with(withODP).start(only(mode))
 		l := f.dial()
 		whole := f.addMemory(8*mib, 8*mib)
 		want := f.settle().Registrations
@@ -100,7 +99,7 @@ func TestSameMemoryIsRegisteredOnce(t *testing.T) {
 		l.hangUp()
 		f.dial().read(segment(high, 5*mib, page), 'h')
 		f.dial().read(segment(high, 0, page), 'i')
-		if got := f.settle().Registrations; got != want || want != map[bool]uint64{true: 4, false: 1}[mode.pins()] {
+		if got := f.settle().Registrations; got != want || want != keys {
 			t.Errorf("%s: %d registrations, then %d", mode, want, got)
 		}
 	}
@@ -138,7 +137,7 @@ func TestNextVMGetsTheBudgetAtOnce(t *testing.T) {
 func TestOneODPKeyHoldsEveryRegion(t *testing.T) {
 	opts := only(ODP)
 	opts.ODPPrefetch = true
-	l := newFixture(t).start(opts).dial()
+	l := newFixture(t).with(withODP).start(opts).dial()
 	var segs []block.Segment
 	for _, size := range []int{4 * mib, 1 * mib, 512 * mib} {
 		segs = append(segs, segment(l.addMemory(size, min(size, 2*mib)), size-page, page))
@@ -157,6 +156,7 @@ func TestOneODPKeyHoldsEveryRegion(t *testing.T) {
 func TestReplacedPageIsCopiedAndPinnedAgain(t *testing.T) {
 	for _, mode := range []Mode{Direct, Locked, Cache} {
 		l := newFixture(t).start(Options{Modes: []Mode{mode}}).dial()
+		l.coldCopyTakes(0)
 		r := l.addMemory(4*mib, 4*mib)
 		seg := segment(r, 3*mib+512, 2*page)
 		for round := range 3 {
@@ -203,9 +203,14 @@ func TestSweepGivesDiscardedMemoryBack(t *testing.T) {
 	f.env.sweep = time.Millisecond
 	f.start(only(Locked)).dial()
 	r := f.addMemory(32*mib, 0)
+	f.client.mu.Lock() // so that no sweep comes between the two
 	f.punch(r, 29*mib, page)
 	f.punch(r, 0, 4*mib)
+	f.client.mu.Unlock()
 	f.eventually("three pins to go", func() bool { return f.client.Status().PinnedBytes == 26*mib })
+	if s, resident := f.settle(), f.residentBytes(r); s.PinnedBytes != 26*mib || resident != 28*mib-page {
+		t.Errorf("%d bytes are resident: %+v", resident, s)
+	}
 }
 
 func TestCacheEvictsTheLeastRecentlyUsed(t *testing.T) {
@@ -290,7 +295,7 @@ func TestUnusedDeviceIsClosed(t *testing.T) {
 }
 
 func TestDevicesShareTheBudget(t *testing.T) {
-	f := setup{limit(reserve + 12*mib)}.apply(t)
+	f := setup{limit(reserve + 12*mib), withODP}.apply(t)
 	other := fakeverbs.NewNIC("fake1")
 	f.machine.Adapters = append(f.machine.Adapters, other.Adapter())
 	r := f.start(avoid).addMemory(8*mib, 8*mib)

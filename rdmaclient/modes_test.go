@@ -29,7 +29,7 @@ func TestSelfTestVerdicts(t *testing.T) {
 		{fakeverbs.Flaws{WindowsMissing: true}, 4096, Works, Works, Unsupported},
 		{fakeverbs.Flaws{PinnedGarbles: true}, 4096, Broken, Broken, Broken},
 	} {
-		f := newFixture(t)
+		f := newFixture(t).with(withODP)
 		f.nic.Flaws, f.nic.Ports[0].MTU = tc.flaws, tc.mtu
 		reports, err := probe(t.Context(), Options{}, f.machine)
 		f.must(err)
@@ -63,7 +63,7 @@ func TestProbeWithoutDeviceOrCM(t *testing.T) {
 }
 
 func noODP(f *fixture)      { f.nic.Info.ODP, f.nic.Info.ImplicitODP = false, false }
-func pagesOnly(f *fixture)  { f.nic.Flaws.ODPIgnoresOffset = true }
+func pagesOnly(f *fixture)  { f.with(withODP).nic.Flaws.ODPIgnoresOffset = true }
 func noWindows(f *fixture)  { f.nic.Info.Windows = false }
 func unbounded(f *fixture)  { f.nic.Flaws.WindowsUnbounded = true }
 func noLoopback(f *fixture) { f.nic.Flaws.NoLoopback = true }
@@ -74,13 +74,7 @@ func limit(bytes uint64) func(*fixture) { return func(f *fixture) { f.limit = by
 
 type setup []func(*fixture)
 
-func (s setup) apply(t *testing.T) *fixture {
-	f := newFixture(t)
-	for _, change := range s {
-		change(f)
-	}
-	return f
-}
+func (s setup) apply(t *testing.T) *fixture { return newFixture(t).with(s...) }
 
 func TestModeChoice(t *testing.T) {
 	type reasons map[Mode]string
@@ -115,7 +109,7 @@ func TestModeChoice(t *testing.T) {
 				if tc.opts.Copy == "" {
 					tc.opts.Copy = CopyAvoid
 				}
-				f := tc.setup.apply(t).start(tc.opts)
+				f := newFixture(t).with(withODP, withWindows).with(tc.setup...).start(tc.opts)
 				if !memoryFirst {
 					f.dial()
 				}
@@ -141,9 +135,6 @@ func TestNoModeLeft(t *testing.T) {
 	f := setup{limit(8 * mib), noODP}.apply(t).start(Options{Modes: []Mode{ODP, Locked}})
 	_, err := f.tryDial(ioQueue)
 	f.wantError(err, "odp: the device has no", "locked: the locked-memory limit of 8 MiB", "add bounce")
-	if !errors.As(err, new(permanent)) {
-		t.Error("the error is not permanent")
-	}
 
 	f = setup{limit(64 * mib)}.apply(t).start(Options{Modes: []Mode{Direct}, Copy: CopyAvoid})
 	l := f.dial()
@@ -163,7 +154,7 @@ func TestUnsafeDevicesAreRefused(t *testing.T) {
 	_, err = f.start(Options{}).tryDial(ioQueue)
 	f.wantError(err, "even with pinned memory", "came out wrong")
 
-	f = newFixture(t)
+	f = newFixture(t).with(withWindows)
 	f.nic.Flaws.WindowsStayOpen = true
 	if f.start(Options{}).dial(); f.client.Status().Protection != "region" || f.logged("lasting keys", "revoked window") != 1 {
 		t.Errorf("broken windows: %+v, %v", f.client.Status(), f.logs.All())
@@ -174,8 +165,8 @@ func TestSelfTestRunsAgainWhenTheMTUChanges(t *testing.T) {
 	f := setup{pagesOnly}.apply(t).start(Options{Modes: []Mode{ODP, Locked}, Copy: CopyAvoid})
 	r := f.addMemory(4*mib, 0)
 	wide := f.dial()
-	binds := f.nic.Counts().Binds
-	if f.dial(); f.nic.Counts().Binds != binds {
+	tests := f.nic.Counts().Loopbacks
+	if f.dial(); f.nic.Counts().Loopbacks != tests {
 		t.Error("the self-test ran twice at one MTU")
 	}
 	f.machine.Adapters[0].Path.MTU = 1024
@@ -198,8 +189,18 @@ func TestInterruptedSelfTestCostsNoMode(t *testing.T) {
 	_, err := f.tryDial(ioQueue)
 	f.wantError(err, "self-test")
 	f.nic.Flaws.NoLoopback = false
-	if f.dial(); f.client.Status().RegMode != "direct" || errors.As(err, new(permanent)) {
+	if f.dial(); f.client.Status().RegMode != "direct" {
 		t.Errorf("after %v: %+v", err, f.client.Status())
+	}
+}
+
+func TestASelfTestThatCannotRunIsNotRepeatedForEachQueue(t *testing.T) {
+	f := setup{noLoopback}.apply(t).start(Options{})
+	for range 3 {
+		f.dial()
+	}
+	if n := f.nic.Counts().Loopbacks; n != 1 {
+		t.Errorf("%d attempts", n)
 	}
 }
 
@@ -213,7 +214,7 @@ func TestFailedRegistrationFallsToTheNextMode(t *testing.T) {
 		{[]Mode{ODP, Locked}, verbs.OnDemand, Locked},
 		{[]Mode{Locked, Cache}, 0, Bounce},
 	} {
-		f := newFixture(t)
+		f := newFixture(t).with(withODP)
 		f.nic.OnRegister = func(mem []byte, access verbs.Access) error {
 			if len(mem) >= minChunk && access&verbs.OnDemand == tc.fails && f.client.Status().PoolBytes > 0 && len(f.accepted) == 0 {
 				return unix.ENOMEM

@@ -78,6 +78,8 @@ type Options struct {
 	// NeverDiscarded declares that nothing punches holes in guest memory, and
 	// turns the check for replaced pages off. If it is false in fact, data is lost.
 	NeverDiscarded bool
+	// NoListKeys does without mlx5's keys to scattered pages.
+	NoListKeys bool
 
 	ODPPrefetch  bool   // map resident memory ahead of use
 	ODPMaxSize   uint64 // of the registered range
@@ -93,7 +95,7 @@ type Options struct {
 
 	TrafficClass   uint8
 	ACKTimeout     time.Duration // rounded up to 4.096 µs times a power of two
-	ResolveTimeout time.Duration // for the address, and again for the route
+	ResolveTimeout time.Duration // of each try at the address and the route; there are three
 }
 
 // DefaultResolveTimeout is the default of Options.ResolveTimeout.

@@ -62,7 +62,7 @@ func (q *conn) reap() (total int) {
 
 func (q *conn) handle(c *verbs.Completion) error {
 	if c.Status != 0 {
-		return c.Status
+		return c.Err()
 	}
 	if c.ID&idReceive != 0 {
 		return q.respond(c)
@@ -132,13 +132,20 @@ func (q *conn) finish(s *slot) {
 		s.pool.put(s.bounce)
 		s.bounce = nil
 	}
-	for _, w := range s.windows {
-		q.windows.Push(w)
+	if s.list != nil {
+		q.lists.Push(s.listKey())
+		s.list = nil
+	} else {
+		for _, w := range s.windows {
+			q.windows.Push(w)
+		}
 	}
 	q.dropHold(s)
 	s.cmd, s.windows = nil, s.windows[:0]
 	q.ready.Push(s)
 }
+
+func (s *slot) listKey() verbs.ListKey { return verbs.ListKey{Window: s.windows[0], Entries: s.list} }
 
 func (q *conn) dropHold(s *slot) {
 	if s.held != nil {

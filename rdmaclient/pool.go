@@ -46,24 +46,13 @@ const (
 	poolPage = 4 * units.KiB
 	poolRun  = 64 * poolPage // what one word of the bitmap covers
 	minPool  = 128 * units.KiB
-	maxPool  = 2 * units.MiB
 )
 
-// pool is one queue's bounce buffers. It hands out the lowest free pages, which
+// pool is one registration of bounce buffers. It hands out the lowest free pages, which
 // are the likeliest to be in the cache.
 type pool struct {
 	buffer
 	free []uint64 // a bit for each page
-}
-
-// poolSize gives each queue a share of what is left, so that there is always
-// room for one more. Pools can be small and rings cannot, so it first sets aside
-// the rings of two paths with four workers.
-func (c *Client) poolSize(rings uint64) int {
-	limit, _ := c.env.limit()
-	left := min(limit, reserve)
-	left -= min(left, c.pooled+c.rings+8*rings)
-	return int(min(max(left/6/minPool*minPool, minPool), maxPool))
 }
 
 // newPool makes do with less than size if it must.
@@ -81,9 +70,6 @@ func newPool(dev verbs.Device, size int, access verbs.Access) (p pool, err error
 	}
 	return p, nil
 }
-
-// largest is the most bytes that get takes. Two such buffers fit the pool.
-func (p *pool) largest() int { return min(len(p.mem)/2, poolRun) }
 
 func pageMask(pages int) uint64 { return ^uint64(0) >> (64 - pages) }
 

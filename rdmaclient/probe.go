@@ -17,11 +17,23 @@ type DeviceReport struct {
 	PCIeGbps  float64      `json:"pcie_gbps"` // 0 if it is not on PCIe
 	PCIeLink  string       `json:"pcie_link"`
 	Ports     []PortReport `json:"ports"`
+	Limits    DeviceLimits `json:"limits"`
 
 	// Modes has the verdict on each mode and then on windows, at the MTU of the
 	// first active port. It is empty if the self-test could not run.
-	Modes         []Verdict `json:"modes"`
-	SelfTestError string    `json:"self_test_error,omitempty"`
+	Modes []Verdict `json:"modes"`
+	// ListKeys is the verdict on keys to scattered pages, which only mlx5 has.
+	ListKeys      Verdict `json:"list_keys"`
+	SelfTestError string  `json:"self_test_error,omitempty"`
+}
+
+// DeviceLimits is what a device has room for.
+type DeviceLimits struct {
+	MaxMRs     int `json:"max_mrs"`     // for all its users together
+	MaxWindows int `json:"max_windows"` // likewise
+	MaxWork    int `json:"max_work"`    // requests in one send queue
+	MaxSGEs    int `json:"max_sges"`    // in one request
+	MRShare    int `json:"mr_share"`    // the most MRs that one client takes
 }
 
 // PortReport is one port of a device.
@@ -75,6 +87,7 @@ func (r *DeviceReport) fill(ctx context.Context, opts Options, provider verbs.Pr
 	defer dev.Close()
 	info := dev.Info()
 	r.Firmware, r.NUMANode, r.PCIeGbps, r.PCIeLink = info.Firmware, info.NUMANode, info.PCIeGbps, info.PCIeLink
+	r.Limits = DeviceLimits{info.MaxRegions, info.MaxWindows, info.MaxWork, info.MaxSGEs, regionShare(info.MaxRegions)}
 	ports, err := dev.Ports()
 	if err != nil {
 		return err
@@ -94,14 +107,14 @@ func (r *DeviceReport) fill(ctx context.Context, opts Options, provider verbs.Pr
 	if path.Port == 0 {
 		return fmt.Errorf("%s has no active port with a GID", r.Name)
 	}
-	p := selfTest(ctx, dev, path, Modes(), ProtectAuto)
+	p := selfTest(ctx, dev, path, Modes(), ProtectAuto, true)
 	if p.failure != nil {
 		return p.failure
 	}
 	for _, m := range Modes() {
 		r.Modes = append(r.Modes, p.verdict(m))
 	}
-	r.Modes = append(r.Modes, p.window)
+	r.Modes, r.ListKeys = append(r.Modes, p.window), p.list
 	return nil
 }
 

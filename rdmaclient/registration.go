@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 )
 
@@ -18,7 +17,8 @@ import (
 type registration struct {
 	verbs.Region
 	id         uint32          // small, and unique among those alive
-	watch      *guestmem.Watch // over the chunk; nil if its pages cannot go stale
+	watch      *guestmem.Watch // over the chunks; nil if its pages cannot go stale
+	offset     uint64          // of the watch, in the file
 	wholePages bool
 
 	users    atomic.Int32  // chunks and queues; at 0 it is gone for good
@@ -27,9 +27,9 @@ type registration struct {
 
 	dev    *device
 	mode   Mode
-	file   *file  // nil unless it pins
-	chunk  *chunk // likewise
-	length uint64 // pinned, or for ODP registered
+	file   *file    // nil unless it pins
+	chunks []*chunk // likewise
+	length uint64   // pinned, or for ODP registered
 }
 
 func (reg *registration) acquire() bool {
@@ -103,40 +103,51 @@ func (c *Client) unlocked(f func()) {
 	f()
 }
 
-// pin registers one chunk. It returns nil if there is no room for it now.
-func (c *Client) pin(ch *chunk, mode Mode) (reg *registration, err error) {
-	d, f := ch.view.domain, ch.view.file
-	if !c.makeRoom(ch.size()) {
+// pin registers neighboring chunks under one key. It returns nil if there is no room for them now.
+func (c *Client) pin(run []*chunk, mode Mode) (reg *registration, err error) {
+	first, last := run[0], run[len(run)-1]
+	d, f, size := first.view.domain, first.view.file, last.offset+last.size()-first.offset
+	if !c.makeRoom(d.dev, size) {
 		return nil, nil
 	}
-	c.pinned += ch.size()
-	reg = &registration{dev: d.dev, mode: mode, file: f, chunk: ch, length: ch.size()}
+	c.pinned += size
+	d.dev.promised++
+	reg = &registration{dev: d.dev, mode: mode, file: f, chunks: run, offset: first.offset, length: size}
+	start := time.Now()
 	c.unlocked(func() {
 		if !c.opts.NeverDiscarded {
-			if reg.watch, err = guestmem.NewWatch(f.fd, ch.offset, ch.size(), f.pageSize); err != nil {
+			if reg.watch, err = guestmem.NewWatch(f.fd, reg.offset, size, f.pageSize); err != nil {
 				return
 			}
 		}
-		reg.Region, err = d.dev.Register(ch.memory(), d.profile.access())
+		reg.Region, err = d.dev.Register(f.mem[reg.offset:][:size], d.profile.access())
 		switch {
 		case reg.watch == nil:
 		case err != nil:
 			_ = reg.watch.Close()
-		case reg.watch.Intact(0, ch.size()):
-			ch.spoiled = 0
+		case reg.watch.Intact(0, size):
+			first.spoiled = 0
 		default:
-			ch.spoiled++
+			first.spoiled++
 		}
 		// A balloon at work spoils a pin or two. After more, a request might wait
 		// for ever.
-		ch.refused.Store(ch.spoiled > 3)
+		first.refused.Store(first.spoiled > 3)
 	})
-	if err != nil {
-		c.pinned -= ch.size()
+	if d.dev.promised--; err != nil {
+		c.pinned -= size
 		return nil, explainPin(err, c.pinned+f.size)
 	}
+	c.notePin(size, time.Since(start))
 	c.adopt(reg)
 	return reg, nil
+}
+
+// unpin takes a pin from all its chunks.
+func (reg *registration) unpin() {
+	for _, ch := range reg.chunks {
+		ch.set(nil)
+	}
 }
 
 func explainPin(err error, wanted uint64) error {
@@ -149,12 +160,9 @@ func explainPin(err error, wanted uint64) error {
 	return err
 }
 
-// maxPins stays well below vm.max_map_count, at which Go's runtime would die.
-const maxPins = 32768
-
-// makeRoom evicts from the cache until size more bytes may be pinned.
-func (c *Client) makeRoom(size uint64) bool {
-	for size > c.budget-c.pinned || c.registrations() >= maxPins {
+// makeRoom evicts from the cache until size more bytes may be pinned, under one more MR.
+func (c *Client) makeRoom(dev *device, size uint64) bool {
+	for size > c.budget-c.pinned || !dev.hasRegions(1) {
 		switch {
 		case c.chores.Len() > 0:
 			c.doChore()
@@ -162,6 +170,10 @@ func (c *Client) makeRoom(size uint64) bool {
 			c.changed.Wait()
 		default:
 			c.full.Store(true)
+			if !dev.hasRegions(1) {
+				c.sayOnce(c.log.Warn, "this VM has used its share of the device's memory regions; more memory is copied",
+					zap.String("device", dev.id.Name), zap.Int("share", dev.share))
+			}
 			if !c.evict() {
 				return false
 			}
@@ -194,75 +206,4 @@ func (c *Client) evict() bool {
 	c.counts.evictions++
 	victim.set(nil)
 	return true
-}
-
-// page returns the domain's on-demand key, with one more use. It makes the key,
-// or a longer one when memory has been added beyond it.
-func (c *Client) page(ch *chunk, mode Mode) (reg *registration, err error) {
-	d, f := ch.view.domain, ch.view.file
-	c.unlocked(d.paging.Lock)
-	reg = d.onDemand[mode]
-	if reg == nil || mode == ODP && reg.length < f.at+f.size {
-		reg, err = d.registerOnDemand(ch.view, mode)
-	}
-	d.paging.Unlock()
-	if reg == nil {
-		return nil, err
-	}
-	reg.users.Add(1)
-	if c.opts.ODPPrefetch {
-		c.unlocked(func() {
-			if f.resident(ch.memory()) {
-				err = d.dev.Prefetch(reg.Region, ch.memory())
-			}
-		})
-		if err != nil {
-			c.sayOnce(c.log.Warn, "--odp-prefetch has no effect", zap.String("reason", err.Error()))
-		}
-	}
-	return reg, nil
-}
-
-func (d *domain) registerOnDemand(v *view, mode Mode) (reg *registration, err error) {
-	c := d.client
-	if v.mode() != mode {
-		return nil, nil // another thread has just failed at this
-	}
-	var mem []byte
-	if mode == ODP {
-		// With some room to spare, so that small additions need no new key.
-		length := roundUp(c.space.extent()+64*units.MiB, 256*units.MiB)
-		if c.opts.ODPMaxSize > 0 {
-			length = max(min(length, c.opts.ODPMaxSize), v.file.at+v.file.size)
-		}
-		mem = c.space.mem[:min(length, uint64(len(c.space.mem)))]
-	}
-	reg = &registration{dev: d.dev, mode: mode, length: uint64(len(mem)), wholePages: d.profile.verdict(mode).Result == WholePages}
-	c.unlocked(func() { reg.Region, err = d.dev.Register(mem, d.profile.access()|verbs.OnDemand) })
-	if err != nil {
-		return nil, err
-	}
-	c.adopt(reg)
-	if v.dropped {
-		c.release(reg)
-		return nil, nil
-	}
-	if old := d.onDemand[mode]; old != nil {
-		d.replace(old, reg)
-	}
-	d.onDemand[mode] = reg
-	return reg, nil
-}
-
-// replace moves all chunks from one on-demand key to another.
-func (d *domain) replace(old, reg *registration) {
-	for _, v := range d.views {
-		for _, ch := range v.chunks {
-			if ch.reg.Load() == old {
-				reg.users.Add(1)
-				ch.set(reg)
-			}
-		}
-	}
-	d.client.release(old)
 }

@@ -17,7 +17,10 @@ type hold struct {
 func (q *conn) Resolve(dst []nvme.Piece, segs []block.Segment, _ bool) ([]nvme.Piece, bool) {
 	q.refreshViews()
 	start := len(dst)
-	q.mustWait, q.refusals, q.pages = false, q.refusals[:0], q.pages[:0]
+	q.mustWait, q.refusals, q.pages, q.asked = false, q.refusals[:0], q.pages[:0], 0
+	for i := range segs {
+		q.asked += len(segs[i].Data)
+	}
 	for i, before := 0, uint64(0); i < len(segs); i, before = i+1, before+uint64(len(segs[i].Data)) {
 		seg := &segs[i]
 		v := q.viewOf(seg.Region)
@@ -31,8 +34,8 @@ func (q *conn) Resolve(dst []nvme.Piece, segs []block.Segment, _ bool) ([]nvme.P
 			continue
 		}
 		for data, at := seg.Data, seg.Region.Offset+seg.Offset; len(data) > 0; {
-			ch := v.chunks[at>>v.file.shift]
-			n := min(uint64(len(data)), ch.offset+v.file.chunkSize()-at)
+			ch := v.chunkAt(at)
+			n := min(uint64(len(data)), ch.offset+v.chunkSize()-at)
 			dst = append(dst, nvme.Piece{})
 			p := &dst[len(dst)-1]
 			p.Data = data[:n]
@@ -55,6 +58,7 @@ func (q *conn) Resolve(dst []nvme.Piece, segs []block.Segment, _ bool) ([]nvme.P
 	for _, ch := range q.refusals {
 		ch.refused.Store(false)
 	}
+	q.cold.end()
 	return dst, true
 }
 
@@ -81,7 +85,7 @@ func (q *conn) reach(p *nvme.Piece, ch *chunk, at uint64) {
 		return
 	}
 	p.Addr, p.Key, p.WholePages = ch.view.base+at, reg.id, reg.wholePages
-	page, ok := reg.pageToCheck(at-ch.offset, uint64(len(p.Data)))
+	page, ok := reg.pageToCheck(at, uint64(len(p.Data)))
 	if !ok {
 		q.copyStale(p, reg)
 		return
@@ -92,12 +96,13 @@ func (q *conn) reach(p *nvme.Piece, ch *chunk, at uint64) {
 	}
 }
 
-// pageToCheck returns a range's page, for the check of a whole batch. A range that has
+// pageToCheck returns the page of a range of the file, for the check of a whole batch. A range that has
 // several is checked here and now.
 func (reg *registration) pageToCheck(offset, length uint64) (page guestmem.Page, intact bool) {
 	if reg.watch == nil {
 		return page, true
 	}
+	offset -= reg.offset
 	page = reg.watch.Page(offset, length)
 	return page, page != guestmem.Page{} || reg.watch.Intact(offset, length)
 }
@@ -118,12 +123,14 @@ func (q *conn) findStale(pieces []nvme.Piece) {
 
 // copyStale drops a registration in which a page has been replaced, and has the piece copied.
 func (q *conn) copyStale(p *nvme.Piece, reg *registration) {
+	v := reg.chunks[0].view
+	ch := v.chunkAt(p.Addr - v.base)
 	q.client.mu.Lock()
-	q.client.dropStale(reg.chunk, reg)
+	q.client.dropStale(reg)
 	q.client.mu.Unlock()
 	q.unref(reg.id)
 	*p = nvme.Piece{Data: p.Data, Copy: nvme.CopyStale}
-	q.miss(reg.chunk, int(reg.chunk.size()))
+	q.miss(ch, int(ch.size()))
 }
 
 // touch notes the use of a registration that may be evicted.
@@ -146,7 +153,7 @@ func (q *conn) miss(ch *chunk, bytes int) {
 		q.refusals = append(q.refusals, ch)
 		return
 	}
-	wait := c.opts.Copy == CopyAvoid || mode == Locked
+	wait := c.opts.Copy == CopyAvoid || mode == Locked || mode == Direct && q.worthWaiting(ch)
 	q.mustWait = q.mustWait || wait
 	// Pinning costs about as much as copying. So a full cache takes a chunk in
 	// once that much has been copied, and scattered I/O cannot make it thrash.

@@ -87,21 +87,29 @@ func lookUp(ctx context.Context, host string) ([]netip.Addr, error) {
 	return addresses, nil
 }
 
+// resolveTries outlast a lost ARP request, which the kernel repeats after a second, and a
+// lost path query on InfiniBand, which it does not repeat.
+const resolveTries = 3
+
 func (d dialer) resolveFrom(ctx context.Context, s source, to netip.Addr) (verbs.Endpoint, error) {
 	o := &d.client.opts
 	from := s.address.Addr()
 	if from.Is6() && from.IsLinkLocalUnicast() && from.Zone() == "" {
 		from = from.WithZone(cmp.Or(s.gid.Interface, o.Source.Zone()))
 	}
-	e, err := d.client.env.verbs.Resolve(ctx, verbs.Route{
+	route := verbs.Route{
 		Source: from, Destination: netip.AddrPortFrom(to, d.port),
 		Timeout: o.ResolveTimeout, TrafficClass: o.TrafficClass, ACKTimeout: o.ackExponent(),
-	})
+	}
+	e, err := d.client.env.verbs.Resolve(ctx, route)
+	for try := 1; try < resolveTries && errors.Is(err, unix.ETIMEDOUT); try++ {
+		e, err = d.client.env.verbs.Resolve(ctx, route)
+	}
 	switch {
 	case errors.Is(err, verbs.ErrNoCM):
 		return nil, ErrNoCM
 	case errors.Is(err, unix.ETIMEDOUT), errors.Is(err, context.DeadlineExceeded):
-		return nil, fmt.Errorf("no route to %s was found within %v: check the address and the link, or raise --resolve-timeout", to, o.ResolveTimeout)
+		return nil, fmt.Errorf("no route to %s was found within %v: check the address and the link, or raise --resolve-timeout", to, resolveTries*o.ResolveTimeout)
 	case errors.Is(err, unix.EADDRNOTAVAIL) && from.IsValid():
 		return nil, fmt.Errorf("%s is not an address of this host: check --host-traddr against 'ip address'", from)
 	case errors.Is(err, unix.ENODEV):
@@ -165,7 +173,7 @@ func (o *Options) admits(s source) bool {
 // rank returns the sources to try for an address, best first.
 func (o *Options) rank(all []source, to netip.Addr) ([]source, error) {
 	if o.Source.IsValid() && o.Source.Is4() != to.Is4() {
-		return nil, permanent{fmt.Errorf("--host-traddr %s cannot reach %s: use IPv4 for both, or IPv6", o.Source, to)}
+		return nil, fmt.Errorf("--host-traddr %s cannot reach %s: use IPv4 for both, or IPv6", o.Source, to)
 	}
 	var fit []source
 	for _, s := range all {

@@ -20,7 +20,7 @@ const (
 	Unsupported = "unsupported"
 )
 
-// Verdict is what the self-test found out about a mode, or about windows.
+// Verdict is what the self-test found out about a mode, about windows or about list keys.
 type Verdict struct {
 	Name   string `json:"name"`
 	Result string `json:"result"`
@@ -33,6 +33,9 @@ type plan struct {
 	windows     bool      // are in use
 	bounded     bool      // a window opens its own range, not its whole region
 	revokedFlag uint32    // marks a message that revoked a key; 0 if none does
+
+	lists                bool // list keys are in use
+	listsRevokedRemotely bool
 }
 
 func (p plan) protection() Protection {
@@ -45,12 +48,12 @@ func (p plan) protection() Protection {
 // profile is what a device has shown that it can do at one MTU.
 type profile struct {
 	plan
-	pinned, odp, implicit, window Verdict
+	pinned, odp, implicit, window, list Verdict
 
-	copyBelow int   // bytes that can be copied for the price of a command
-	failure   error // the test could not run at all
-	cause     error // of an operation that failed, which need not be the device's fault
-	tested    time.Time
+	costs   costs
+	failure error // the test could not run at all
+	cause   error // of an operation that failed, which need not be the device's fault
+	tested  time.Time
 }
 
 func (p *profile) verdict(m Mode) Verdict {
@@ -67,25 +70,22 @@ func (p *profile) verdict(m Mode) Verdict {
 
 // usable tells whether even bouncing is safe, with the protection asked for. It
 // is where the test could not run: the admin queue's first answers show as much.
-func (p *profile) usable(protect Protection) (err error) {
+func (p *profile) usable(protect Protection) error {
 	switch {
 	case errors.Is(p.cause, unix.ENOMEM):
 		// That says nothing about the device, and must not cost it a mode or its windows.
-		err = fmt.Errorf("self-test: %w", p.cause)
+		return fmt.Errorf("self-test: %w", p.cause)
 	case p.pinned.Result != Works && p.failure == nil:
-		err = fmt.Errorf("even with pinned memory %s: update the device's driver and firmware", p.pinned.Detail)
+		return fmt.Errorf("even with pinned memory %s: update the device's driver and firmware", p.pinned.Detail)
 	case protect == ProtectWindow && !p.windows:
-		err = fmt.Errorf("--protect window cannot be met (%s): use --protect auto or region", p.window.Detail)
+		return fmt.Errorf("--protect window cannot be met (%s): use --protect auto or region", p.window.Detail)
 	}
-	if err != nil && p.cause == nil {
-		return permanent{err}
-	}
-	return err
+	return nil
 }
 
 // selfTest moves known bytes between two queue pairs of the device, in each of
 // the given modes, as the given protection would have it.
-func selfTest(ctx context.Context, dev verbs.Device, path verbs.Path, modes []Mode, protect Protection) profile {
+func selfTest(ctx context.Context, dev verbs.Device, path verbs.Path, modes []Mode, protect Protection, listKeys bool) profile {
 	t := tester{ctx: ctx, dev: dev, path: path}
 	t.tested = time.Now()
 	info := dev.Info()
@@ -103,11 +103,12 @@ func selfTest(ctx context.Context, dev verbs.Device, path verbs.Path, modes []Mo
 	if t.implicit = t.skip(info.ImplicitODP, slices.Contains(modes, ImplicitODP), "implicit on-demand paging"); t.implicit.Result == "" {
 		t.implicit = t.moveData(ImplicitODP)
 	}
+	if t.list = t.skip(info.MaxListWork > 0, listKeys, "list keys"); t.list.Result == "" {
+		t.testListKeys()
+	}
+	t.list.Name = "list-keys"
 	if t.pinned.Result == Works {
-		_ = t.loopbackTest(Direct, func(r *testbed) (err error) {
-			t.copyBelow, err = r.commandCost()
-			return err
-		})
+		t.measureCosts()
 	}
 	t.results = [...]string{t.pinned.Result, t.odp.Result, t.implicit.Result}
 	return t.profile
@@ -117,6 +118,7 @@ type tester struct {
 	ctx  context.Context
 	dev  verbs.Device
 	path verbs.Path
+	huge bool // the memory under test is a huge page
 	profile
 }
 
@@ -141,7 +143,10 @@ func (t *tester) broken(err error) Verdict {
 	return Verdict{Result: Broken, Detail: fmt.Sprintf("the self-test at MTU %d failed: %v", t.path.MTU, err)}
 }
 
-const page = 4096
+const (
+	page     = 4096
+	hugePage = 2 << 20
+)
 
 func (t *tester) moveData(mode Mode) Verdict {
 	if err := t.loopbackTest(mode, func(r *testbed) error {
@@ -177,9 +182,9 @@ func (t *tester) testWindows() {
 	t.windows = true
 	if t.window = t.moveData(Direct); t.window.Result != Works {
 		t.window.Result, t.windows = Broken, false
-		// Broadcom's kernel driver claims windows, and its library has none.
-		if errors.Is(t.cause, unix.EOPNOTSUPP) {
-			t.window, t.cause = Verdict{Result: Unsupported, Detail: "the device's library has no memory windows"}, nil
+		// Broadcom's kernel driver claims windows, and its library has none. Others have only type 1.
+		if errors.Is(t.cause, errNoWindow) && !errors.Is(t.cause, unix.ENOMEM) {
+			t.window, t.cause = Verdict{Result: Unsupported, Detail: "the device's library has no type 2 memory windows"}, nil
 		}
 		return
 	}

@@ -13,7 +13,7 @@ import (
 func verifyInPlace(t *testing.T, target *server) (refused, mostRanges int) {
 	t.Helper()
 	t.Run("load", func(t *testing.T) { // whose end releases the volume
-		host, err := newFixture(t).verify(target, avoid, loadtest.Load{Requests: 300})
+		host, err := newFixture(t).verify(target, Options{Copy: CopyAvoid, NoListKeys: true}, loadtest.Load{Requests: 300})
 		if s := host.Status(); err != nil || s.Reconnects > 0 || s.BytesZeroCopy == 0 {
 			t.Errorf("%v; status %+v", err, s)
 		}

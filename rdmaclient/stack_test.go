@@ -25,6 +25,14 @@ func (f *fixture) openHost(dialer nvme.Dialer, opts nvme.Options) *nvme.Host {
 
 // serve puts a VM on a disk.
 func (f *fixture) serve(disk block.Device, opts vhostuser.Options, vmOpts frontend.Options) *frontend.VM {
+	vm, err := frontend.Dial(f.listen(disk, opts), vmOpts)
+	f.must(err)
+	f.Cleanup(func() { vm.Close() })
+	return vm
+}
+
+// listen serves a disk, and returns its socket.
+func (f *fixture) listen(disk block.Device, opts vhostuser.Options) string {
 	dir, err := os.MkdirTemp("", "rdma") // a test's name can be too long for a socket
 	f.must(err)
 	f.Cleanup(func() { os.RemoveAll(dir) })
@@ -40,10 +48,7 @@ func (f *fixture) serve(disk block.Device, opts vhostuser.Options, vmOpts fronte
 		cancel()
 		f.must(<-served)
 	})
-	vm, err := frontend.Dial(socket, vmOpts)
-	f.must(err)
-	f.Cleanup(func() { vm.Close() })
-	return vm
+	return socket
 }
 
 // verify runs a checking load on two workers, through the whole stack.
@@ -71,12 +76,12 @@ func TestIntegrityInEveryMode(t *testing.T) {
 				if mode == Cache {
 					opts.PinBudget = 4 * mib
 				}
-				host, err := f.verify(target, opts, loadtest.Load{Seed: uint64(seed), Requests: 100, PunchEvery: 20})
+				host, err := f.with(withWhatItAsks(opts)).verify(target, opts, loadtest.Load{Seed: uint64(seed), Requests: 100, PunchEvery: 20})
 				f.must(err)
 				s := host.Status()
 				target.mu.Lock()
 				defer target.mu.Unlock()
-				if direct := mode != Bounce; s.Reconnects > 0 || (s.BytesZeroCopy > 0) != direct || (target.mostRanges > 1) != direct {
+				if direct := mode != Bounce; s.Reconnects > 0 || (s.BytesZeroCopy > 0) != direct || (target.mostRanges > 1) != (direct && f.mlx5 == nil) {
 					t.Errorf("up to %d descriptors; status %+v", target.mostRanges, s)
 				}
 				if n := f.nic.Counts().StaleAccesses; n > 0 {

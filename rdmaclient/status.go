@@ -14,7 +14,7 @@ type Status struct {
 	Detector string `json:"detector"`
 
 	PinnedBytes     uint64 `json:"pinned_bytes"`     // of guest memory
-	PoolBytes       uint64 `json:"pool_bytes"`       // set aside for bounce pools
+	PoolBytes       uint64 `json:"pool_bytes"`       // in bounce pools
 	RegisteredBytes uint64 `json:"registered_bytes"` // that have a key now, pinned or not
 	PendingChunks   int    `json:"pending_chunks"`   // that wait for a background thread
 
@@ -39,6 +39,11 @@ type DeviceStatus struct {
 	Protection     string `json:"protection"`
 	// CopyBelow is how many bytes can be copied for the price of one command.
 	CopyBelow int `json:"copy_below"`
+	// ListKeys says that scattered pages go under one key.
+	ListKeys bool `json:"list_keys"`
+	// MRs is the number of memory regions that the client has registered, and MRShare its limit.
+	MRs     int `json:"mrs"`
+	MRShare int `json:"mr_share"`
 }
 
 // Status never waits for a device.
@@ -95,7 +100,8 @@ func (d *domain) status() (s DeviceStatus, registered uint64) {
 	return DeviceStatus{
 		Name: d.dev.id.Name, Port: d.path.Port, PathMTU: d.path.MTU, NUMANode: d.dev.info.NUMANode, Queues: len(d.conns),
 		RegMode: string(mode), WholePagesOnly: d.profile.verdict(mode).Result == WholePages,
-		Protection: string(d.profile.protection()), CopyBelow: d.profile.copyBelow,
+		Protection: string(d.profile.protection()), CopyBelow: d.profile.costs.command,
+		ListKeys: d.profile.lists, MRs: int(d.dev.regions.Load()), MRShare: d.dev.share,
 	}, registered
 }
 

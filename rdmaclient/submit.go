@@ -29,15 +29,18 @@ func (q *conn) Submit(cmd *nvme.Command) bool {
 	id := (*nvmespec.SQE)(&cmd.Entry).ID()
 	s := &q.slots[id&q.slotMask]
 	inCapsule := cmd.Transfer == nvme.Capsule || cmd.Transfer == nvme.Copy && cmd.ToTarget && cmd.Length <= q.limits.CapsuleBytes
-	keys := 0
+	keys, free := 0, q.windows.Len()
 	switch {
-	case inCapsule || cmd.Length == 0 || !q.domain.profile.windows:
+	case inCapsule || cmd.Length == 0:
+	case cmd.Transfer == nvme.Direct && len(cmd.Pieces) > 1 && q.limits.OneKey:
+		keys, free = 1, q.lists.Len()
+	case !q.domain.profile.windows:
 	case cmd.Transfer == nvme.Direct:
 		keys = len(cmd.Pieces)
 	default:
 		keys = 1
 	}
-	if keys > q.windows.Len() || 1+2*keys > q.sendRoom() {
+	if keys > free || 1+2*keys > q.sendRoom() {
 		return false
 	}
 	if cmd.Transfer == nvme.Copy && cmd.Length > 0 {
@@ -88,6 +91,8 @@ func (q *conn) describe(s *slot, sgl *nvmespec.SGL) int {
 		q.expose(s, sgl, &s.pool.Region, verbs.Address(s.bounce), len(s.bounce), true)
 	case len(pieces) == 1:
 		q.expose(s, sgl, &q.holds[pieces[0].Key].reg.Region, pieces[0].Addr, len(pieces[0].Data), true)
+	case q.limits.OneKey:
+		q.exposeList(s, sgl)
 	default:
 		list := s.capsule[commandBytes:]
 		for i, p := range pieces {
@@ -114,14 +119,40 @@ func (q *conn) expose(s *slot, sgl *nvmespec.SGL, region *verbs.Region, addr uin
 
 	w := q.work(verbs.OpBind)
 	w.Window, w.Key, w.Region, w.Addr, w.Length = window.Handle, window.Key, region.Handle, addr, uint32(length)
-	if w.Access = verbs.RemoteWrite; s.cmd.ToTarget {
-		w.Access = verbs.RemoteRead
+	w.Access = remoteAccess(s.cmd.ToTarget)
+	sgl.SetKeyed(keyedKind(alone && p.revokedFlag != 0), addr, uint32(length), window.Key)
+}
+
+// exposeList gives the target one key to all the command's pieces, as if they lay in a row.
+func (q *conn) exposeList(s *slot, sgl *nvmespec.SGL) {
+	key := q.lists.Pop()
+	key.Rotate()
+	s.windows, s.list = append(s.windows, key.Window), key.Entries
+	q.promised++
+	for i := range s.cmd.Pieces {
+		p := &s.cmd.Pieces[i]
+		key.Entries[i] = verbs.SGE{Addr: p.Addr, Length: uint32(len(p.Data)), Key: q.holds[p.Key].reg.LocalKey}
 	}
-	kind := uint8(nvmespec.SGLKeyed)
-	if alone && p.revokedFlag != 0 {
-		kind = nvmespec.SGLKeyedInvalidate
+	w := q.work(verbs.OpConfigure)
+	w.Window, w.Key, w.Count, w.Access = key.Handle, key.Key, uint8(len(s.cmd.Pieces)), listAccess(s.cmd.ToTarget)
+	sgl.SetKeyed(keyedKind(q.domain.profile.listsRevokedRemotely), 0, uint32(s.cmd.Length), key.Key)
+}
+
+func remoteAccess(toTarget bool) verbs.Access {
+	if toTarget {
+		return verbs.RemoteRead
 	}
-	sgl.SetKeyed(kind, addr, uint32(length), window.Key)
+	return verbs.RemoteWrite
+}
+
+// listAccess is that of a region, for which remote writes need local ones.
+func listAccess(toTarget bool) verbs.Access { return remoteAccess(toTarget) | verbs.LocalWrite }
+
+func keyedKind(targetRevokes bool) uint8 {
+	if targetRevokes {
+		return nvmespec.SGLKeyedInvalidate
+	}
+	return nvmespec.SGLKeyed
 }
 
 // work queues a work request, for which there is room.

@@ -20,6 +20,7 @@ const (
 	testNQN     = "nqn.2026-01.test:rdma"
 	capsuleRoom = 64 + 4096
 	stagingRoom = 1 << 20
+	volumeBytes = 64 << 20
 )
 
 // farEnd is the target's end of one queue, worked by a test or by a server.
@@ -170,12 +171,14 @@ type server struct {
 	neverRevokes bool // as SPDK on some devices
 	mostRanges   int
 	listRefusal  nvmespec.Status // its answer to a list of descriptors, unless 0
+	refusal      nvmespec.Status // its answer to any read or write, unless 0
+	transfers    int             // reads and writes so far
 	refused      int             // commands, for their descriptors
 }
 
 func newServer() *server {
 	s := &server{subsystem: faketarget.New(testNQN)}
-	s.subsystem.AddNamespace(faketarget.Namespace{Size: 16 << 20, UUID: [16]byte{1}})
+	s.subsystem.AddNamespace(faketarget.Namespace{Size: volumeBytes, UUID: [16]byte{1}})
 	s.port = s.subsystem.AddPort("rdma", "192.0.2.1", "4420")
 	return s
 }
@@ -188,9 +191,13 @@ func newListServer() *server {
 }
 
 // checkRanges returns the status for a command's descriptors.
-func (s *server) checkRanges(ranges []keyed) (status nvmespec.Status) {
+func (s *server) checkRanges(ranges []keyed, transfer bool) (status nvmespec.Status) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if transfer {
+		s.transfers++
+		status = s.refusal
+	}
 	if len(ranges) > 1 {
 		status = s.listRefusal
 	}
@@ -203,6 +210,14 @@ func (s *server) checkRanges(ranges []keyed) (status nvmespec.Status) {
 		s.refused++
 	}
 	return status
+}
+
+// refuse sets the answer to reads and writes, and returns how many have come so far.
+func (s *server) refuse(status nvmespec.Status) (transfers int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.refusal = status
+	return s.transfers
 }
 
 func (s *server) accept(_ context.Context, peer fakeverbs.Peer) ([]byte, func(), error) {
@@ -231,7 +246,9 @@ func (s *server) serve(f *farEnd, queue *faketarget.Queue) error {
 	if err != nil {
 		return err
 	}
-	if status := s.checkRanges(c.ranges); status != nvmespec.StatusOK {
+	onIOQueue := binary.LittleEndian.Uint16(f.Request[2:]) != 0
+	transfer := onIOQueue && (c.entry.Opcode() == nvmespec.IORead || c.entry.Opcode() == nvmespec.IOWrite)
+	if status := s.checkRanges(c.ranges, transfer); status != nvmespec.StatusOK {
 		return f.respond(c, nvmespec.NewCQE(c.entry.ID(), status, 0))
 	}
 	data, opcode := c.inline, c.entry.Opcode()

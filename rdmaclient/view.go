@@ -1,6 +1,7 @@
 package rdmaclient
 
 import (
+	"math/bits"
 	"sync/atomic"
 
 	"go.uber.org/zap"
@@ -15,6 +16,7 @@ type view struct {
 	domain *domain
 	file   *file
 	base   uint64   // the file's address for the NIC
+	shift  uint     // a chunk has 1<<shift bytes
 	chunks []*chunk // none if the view has bounced from the start
 
 	// index is that of the mode in Client.modes. It only grows, and past the
@@ -24,6 +26,7 @@ type view struct {
 	// The rest is guarded by Client.mu.
 	committed uint64
 	dropped   bool
+	discarded bool // the guest has replaced a pinned page
 	sweep     sweepState
 }
 
@@ -40,14 +43,25 @@ type chunk struct {
 	spoiled int    // pins in a row that were stale at once; belongs to whoever set busy
 }
 
+// chunkShift gives all guest memory about a quarter of our share of the device's MRs. That
+// leaves room for files that are added later, which get larger chunks.
+func (d *domain) chunkShift(f *file) uint {
+	chunks := uint64(max(d.dev.share/4, 1))
+	return uint(bits.Len64(max(min(d.client.guestBytes()/chunks, maxChunk), minChunk, f.pageSize) - 1))
+}
+
+func (v *view) chunkSize() uint64 { return 1 << (v.shift & 63) }
+
+func (v *view) chunkAt(offset uint64) *chunk { return v.chunks[offset>>(v.shift&63)] }
+
 func newView(d *domain, f *file, index int) *view {
-	v := &view{domain: d, file: f, base: verbs.Address(f.mem)}
+	v := &view{domain: d, file: f, base: verbs.Address(f.mem), shift: d.chunkShift(f)}
 	v.setMode(index)
 	if v.mode() != Bounce {
-		all := make([]chunk, (f.size-1)>>f.shift+1)
+		all := make([]chunk, (f.size-1)>>v.shift+1)
 		v.chunks = make([]*chunk, len(all))
 		for i := range all {
-			all[i].view, all[i].offset = v, uint64(i)<<f.shift
+			all[i].view, all[i].offset = v, uint64(i)<<v.shift
 			v.chunks[i] = &all[i]
 		}
 	}
@@ -113,21 +127,60 @@ func (v *view) covering(r *guestmem.Region) []*chunk {
 	if v.chunks == nil {
 		return nil
 	}
-	return v.chunks[r.Offset>>v.file.shift : (r.Offset+r.Size-1)>>v.file.shift+1]
+	return v.chunks[r.Offset>>v.shift : (r.Offset+r.Size-1)>>v.shift+1]
+}
+
+// regionOf returns a region that holds part of ch, or nil.
+func (v *view) regionOf(ch *chunk) *guestmem.Region {
+	for _, r := range v.file.regions {
+		if r.Offset < ch.offset+ch.size() && ch.offset < r.Offset+r.Size {
+			return r
+		}
+	}
+	return nil
+}
+
+// A region that is pinned in runs has about this many, so that threads can share the work.
+const (
+	runsPerRegion = 8
+	minRun        = 128 * units.MiB
+)
+
+// runFrom returns the chunks that are to share first's key. Small pins are for memory that the
+// guest may discard, since one replaced page costs the whole pin.
+func (v *view) runFrom(first *chunk, ahead bool) []*chunk {
+	start, end := first.index(), first.index()+1
+	neverDiscarded, r := v.domain.client.opts.NeverDiscarded, v.regionOf(first)
+	if mode := v.mode(); r != nil && (mode == Locked && !v.discarded || mode == Direct && neverDiscarded && ahead) {
+		size := max(roundUp(r.Size/runsPerRegion, v.chunkSize()), minRun)
+		if v.file.hugePages() && !neverDiscarded {
+			size = min(size, maxChunk)
+		}
+		limit := min(first.offset+size, r.Offset+r.Size)
+		for end < len(v.chunks) && v.chunks[end].offset < limit && !v.chunks[end].busy && v.chunks[end].reg.Load() == nil {
+			end++
+		}
+	}
+	return v.chunks[start:end]
 }
 
 // prepare registers what the mode registers ahead of use.
 func (v *view) prepare(r *guestmem.Region) {
-	c, mode := v.domain.client, v.mode()
-	if mode == Cache || mode == Bounce {
-		return
+	switch v.mode() {
+	case Cache, Bounce:
+	case Locked:
+		for _, ch := range v.covering(r) {
+			v.domain.client.want(ch)
+		}
+	default:
+		v.registerAhead(v.covering(r))
 	}
-	for _, ch := range v.covering(r) {
-		switch {
-		case ch.reg.Load() != nil:
-		case mode == Locked:
-			c.want(ch)
-		default:
+}
+
+// registerAhead gives chunks a key in the background, where that fills no hole.
+func (v *view) registerAhead(chunks []*chunk) {
+	for _, ch := range chunks {
+		if c := v.domain.client; ch.reg.Load() == nil {
 			c.later.Push(ch)
 			c.spawn()
 		}
@@ -139,12 +192,15 @@ func (v *view) trim() {
 	named := make([]bool, len(v.chunks))
 	for _, r := range v.file.regions {
 		for _, ch := range v.covering(r) {
-			named[ch.offset>>v.file.shift] = true
+			named[ch.index()] = true
 		}
 	}
 	for i, ch := range v.chunks {
-		if !named[i] {
+		if reg := ch.reg.Load(); !named[i] && reg != nil {
 			ch.set(nil)
+			// The rest of a run needs a key of its own.
+			reg.unpin()
+			v.registerAhead(reg.chunks)
 		}
 	}
 }
@@ -158,7 +214,9 @@ func (v *view) drop() {
 	}
 }
 
-func (ch *chunk) size() uint64 { return min(ch.view.file.chunkSize(), ch.view.file.size-ch.offset) }
+func (ch *chunk) index() int { return int(ch.offset >> ch.view.shift) }
+
+func (ch *chunk) size() uint64 { return min(ch.view.chunkSize(), ch.view.file.size-ch.offset) }
 
 func (ch *chunk) memory() []byte { return ch.view.file.mem[ch.offset:][:ch.size()] }
 

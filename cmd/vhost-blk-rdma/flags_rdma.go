@@ -37,6 +37,7 @@ func (f *rdmaFlags) registerMemory(fs *pflag.FlagSet) {
 	choiceVar(fs, &f.copy, "copy", "when to copy data that could move in place", "auto", "avoid", "always")
 	fs.Var((*units.Size)(&o.PinBudget), "pin-budget", "pin at most `SIZE` of guest memory, instead of what the locked-memory limit leaves")
 	fs.BoolVar(&o.NeverDiscarded, "assume-no-discard", false, "skip the check for replaced pages; corrupts data if the VM has a balloon or virtio-mem")
+	fs.BoolVar(&o.NoListKeys, "no-list-keys", false, "do not put scattered pages under one key on mlx5; split or copy them instead")
 	fs.BoolVar(&o.ODPPrefetch, "odp-prefetch", false, "have the device map resident memory ahead of use")
 	fs.Var((*units.Size)(&o.ODPMaxSize), "odp-max-size", "use odp for at most `SIZE` of guest memory")
 	choiceVar(fs, &f.placement, "odp-numa", "NUMA policy for guest memory in the odp modes", "inherit", "device", "interleave")
@@ -52,7 +53,7 @@ func (f *rdmaFlags) registerDevice(fs *pflag.FlagSet) {
 	fs.StringVar(&f.subnet, "rdma-subnet-prefix", "", "connect only through ports on the InfiniBand subnet `PREFIX`, such as 0xfe80000000000000")
 	fs.Uint8Var(&o.TrafficClass, "tos", 0, "RDMA traffic `CLASS`, from 0 to 255: four times the DSCP, plus the ECN bits")
 	fs.Var((*units.Duration)(&o.ACKTimeout), "rdma-ack-timeout", "send a packet again after `TIME`, rounded up to 4.096 µs times a power of two")
-	fs.Var((*units.Duration)(&o.ResolveTimeout), "resolve-timeout", "`TIME` limit for resolving the target's address, and again for the route")
+	fs.Var((*units.Duration)(&o.ResolveTimeout), "resolve-timeout", "`TIME` limit for each of three tries at resolving the target's address, and again for the route")
 }
 
 func (f *rdmaFlags) options(log *zap.Logger) (o rdmaclient.Options, err error) {

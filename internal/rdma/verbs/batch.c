@@ -160,7 +160,13 @@ ssize_t vbr_query_gids(struct ibv_context *context, struct ibv_gid_entry *entrie
 	return ibv_query_gid_table(context, entries, n, 0);
 }
 
-int vbr_next_event(struct ibv_context *context, int *type, int *port)
+void vbr_tag(struct ibv_qp *qp, uintptr_t tag)
+{
+	qp->qp_context = qp->send_cq->cq_context = (void *)tag;
+}
+
+// The tag is that of a queue which has failed, and otherwise 0.
+int vbr_next_event(struct ibv_context *context, int *type, int *port, uintptr_t *tag)
 {
 	struct ibv_async_event event;
 
@@ -168,6 +174,18 @@ int vbr_next_event(struct ibv_context *context, int *type, int *port)
 		return errno;
 	*type = event.event_type;
 	*port = event.element.port_num;
+	switch (event.event_type) {
+	case IBV_EVENT_QP_FATAL:
+	case IBV_EVENT_QP_REQ_ERR:
+	case IBV_EVENT_QP_ACCESS_ERR:
+		*tag = (uintptr_t)event.element.qp->qp_context;
+		break;
+	case IBV_EVENT_CQ_ERR:
+		*tag = (uintptr_t)event.element.cq->cq_context;
+		break;
+	default:
+		*tag = 0;
+	}
 	ibv_ack_async_event(&event);
 	return 0;
 }
@@ -184,8 +202,8 @@ int vbr_join(struct ibv_qp *qp, uint32_t peer, uint8_t port, int gid_index, uint
 		.dest_qp_num = peer,
 		.max_dest_rd_atomic = 1,
 		.max_rd_atomic = 1,
-		.min_rnr_timer = 12, // 0.64 ms
-		.timeout = 16,	     // 268 ms
+		.min_rnr_timer = VBR_RNR_TIMER,
+		.timeout = 16, // 268 ms
 		.retry_cnt = 6,
 		.rnr_retry = 7, // without limit: page faults show as a receiver not ready
 		.ah_attr = {.port_num = port, .grh = {.sgid_index = gid_index, .hop_limit = 1}},

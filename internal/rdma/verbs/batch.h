@@ -9,6 +9,10 @@
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
+// How long a peer waits before it repeats a request that found us not ready: 0.64 ms.
+// That is how mlx5 answers while it faults a page in.
+enum { VBR_RNR_TIMER = 12 };
+
 struct vbr_work {
 	uint64_t id, addr;
 	uintptr_t window, region;
@@ -42,7 +46,8 @@ int vbr_free_window(struct ibv_mw *mw);
 int vbr_query_device(struct ibv_context *context, struct ibv_device_attr_ex *attr);
 int vbr_query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr);
 ssize_t vbr_query_gids(struct ibv_context *context, struct ibv_gid_entry *entries, size_t n);
-int vbr_next_event(struct ibv_context *context, int *type, int *port);
+void vbr_tag(struct ibv_qp *qp, uintptr_t tag);
+int vbr_next_event(struct ibv_context *context, int *type, int *port, uintptr_t *tag);
 int vbr_join(struct ibv_qp *qp, uint32_t peer, uint8_t port, int gid_index, uint16_t pkey_index, enum ibv_mtu mtu);
 const void *vbr_private_data(struct rdma_cm_event *event, int *length);
 

@@ -291,49 +291,14 @@ func forgetRemovedDevices() {
 	}
 }
 
-// request creates the queue pair and sends the connection request.
-func (e *endpoint) request(d *device, size QueueSize, private []byte) (err error) {
-	if e.qp, err = d.newQueuePair(e.id, size); err != nil {
-		return err
-	}
-	data := C.CBytes(private)
-	defer C.free(data)
-	param := C.struct_rdma_conn_param{
-		private_data: data, private_data_len: C.uint8_t(len(private)),
-		responder_resources: C.uint8_t(min(d.reads, 254)), // 255 would mean "the most"
-		flow_control:        1, retry_count: 7, rnr_retry_count: 7,
-	}
-	if r, errno := C.rdma_connect(e.id, &param); r != 0 {
-		return failed("send the connection request", errno)
-	}
-	return nil
-}
-
-func (e *endpoint) Connect(ctx context.Context, d Device, size QueueSize, private []byte, lost func(error)) (Connection, error) {
-	if err := e.request(d.(*device), size, private); err != nil {
-		return Connection{}, err
-	}
-	accept, err := e.expect(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
-	if err != nil {
-		return Connection{}, err
-	}
-	path, err := e.qp.path()
-	e.events.follow(func() error {
-		event, err := e.read()
-		if err != nil {
-			return err
-		}
-		return event.err()
-	}, lost)
-	return Connection{e.qp, path, accept.private}, err
-}
-
 func (e *endpoint) Close() (err error) {
 	if e.events != nil {
 		e.events.close()
 	}
 	if e.qp != nil {
-		err = e.qp.Close()
+		if err = e.qp.Close(); errors.Is(err, ErrNotStopped) {
+			return err
+		}
 	}
 	if e.id != nil {
 		C.rdma_destroy_id(e.id)

@@ -70,6 +70,7 @@ func (system) Open(name string) (Device, error) {
 type device struct {
 	context    *C.struct_ibv_context
 	pd         *C.struct_ibv_pd
+	attributes Attributes
 	info       Info
 	ports      int
 	reads      int        // incoming reads that a queue pair can serve at once
@@ -104,16 +105,14 @@ func (d *device) query() error {
 	const needed = C.IBV_ODP_SUPPORT_SEND | C.IBV_ODP_SUPPORT_WRITE | C.IBV_ODP_SUPPORT_READ
 	attr, odp := &ex.orig_attr, &ex.odp_caps
 	d.ports, d.reads = int(attr.phys_port_cnt), int(attr.max_qp_rd_atom)
-	d.info = Info{
-		Name:           C.GoString(C.ibv_get_device_name(d.context.device)),
-		Firmware:       C.GoString(&attr.fw_ver[0]),
-		IWARP:          d.context.device.transport_type == C.IBV_TRANSPORT_IWARP,
-		MaxWork:        mostWork(uint32(attr.vendor_id), int(attr.max_qp_wr)),
-		MaxSGEs:        int(attr.max_sge),
-		MaxCompletions: int(attr.max_cqe),
-		Windows:        attr.device_cap_flags&(C.IBV_DEVICE_MEM_WINDOW_TYPE_2A|C.IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0,
-		ODP:            odp.general_caps&C.IBV_ODP_SUPPORT != 0 && odp.per_transport_caps.rc_odp_caps&needed == needed,
+	d.attributes = Attributes{
+		Vendor: uint32(attr.vendor_id), Flags: uint32(attr.device_cap_flags), MaxWork: int(attr.max_qp_wr), MaxSGEs: int(attr.max_sge),
+		MaxCompletions: int(attr.max_cqe), MaxRegions: int(attr.max_mr), MaxWindows: int(attr.max_mw),
 	}
+	d.info = d.attributes.Info()
+	d.info.Name, d.info.Firmware = C.GoString(C.ibv_get_device_name(d.context.device)), C.GoString(&attr.fw_ver[0])
+	d.info.IWARP = d.context.device.transport_type == C.IBV_TRANSPORT_IWARP
+	d.info.ODP = odp.general_caps&C.IBV_ODP_SUPPORT != 0 && odp.per_transport_caps.rc_odp_caps&needed == needed
 	d.info.ImplicitODP = d.info.ODP && odp.general_caps&C.IBV_ODP_SUPPORT_IMPLICIT != 0
 	d.info.readPlacement(os.DirFS(C.GoString(&d.context.device.ibdev_path[0])))
 	return nil
@@ -202,24 +201,6 @@ func (d *device) Loopback(ctx context.Context, p Path, size QueueSize) (a, b Que
 		return nil, nil, err
 	}
 	return pair[0], pair[1], nil
-}
-
-// nextEvent reads one asynchronous event. Those of queues are not reported:
-// the queue's user sees failed completions.
-func (d *device) nextEvent(notify func(Event)) error {
-	var kind, port C.int
-	if errno := C.vbr_next_event(d.context, &kind, &port); errno != 0 {
-		return unix.Errno(errno)
-	}
-	switch kind {
-	case C.IBV_EVENT_PORT_ERR:
-		notify(Event{PortDown, int(port)})
-	case C.IBV_EVENT_PORT_ACTIVE:
-		notify(Event{PortUp, int(port)})
-	case C.IBV_EVENT_DEVICE_FATAL:
-		notify(Event{Kind: Fatal})
-	}
-	return nil
 }
 
 func (d *device) Close() error {

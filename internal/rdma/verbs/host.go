@@ -50,20 +50,6 @@ func (info *Info) readPlacement(dir fs.FS) {
 	info.PCIeLink, info.PCIeGbps = fmt.Sprintf("%g GT/s x%g", speed, lanes), speed*lanes*coding
 }
 
-// WorkBytes is the room that mlx5, the most generous of devices, sets aside for
-// each entry of a send queue: a window bind and MaxSGEs parts.
-const WorkBytes = 320
-
-// mostWork is how deep a send queue can really be. Mellanox devices state that
-// in blocks of 64 bytes, and refuse a queue whose entries need more of them.
-func mostWork(vendor uint32, claimed int) int {
-	const mellanox, blockBytes = 0x02c9, 64
-	if vendor == mellanox {
-		return claimed * blockBytes / WorkBytes
-	}
-	return claimed
-}
-
 // link is a network interface with its addresses.
 type link struct {
 	net.Interface

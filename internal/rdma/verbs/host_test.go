@@ -47,13 +47,3 @@ func TestAddressesOfAGID(t *testing.T) {
 		t.Errorf("InfiniBand: %+v", infiniBand)
 	}
 }
-
-func TestSendQueueDepthThatADeviceAccepts(t *testing.T) {
-	// 1638 entries of five blocks each are the most that fit 8192 blocks.
-	if got := mostWork(0x02c9, 8192); got != 1638 {
-		t.Errorf("Mellanox: %d", got)
-	}
-	if got := mostWork(0x8086, 4063); got != 4063 {
-		t.Errorf("Intel: %d", got)
-	}
-}

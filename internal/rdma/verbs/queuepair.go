@@ -24,7 +24,11 @@ var (
 	_ [C.sizeof_struct_vbr_receive]byte = [unsafe.Sizeof(Receive{})]byte{}
 	_ [C.sizeof_struct_ibv_wc]byte      = [unsafe.Sizeof(Completion{})]byte{}
 
-	_ [unsafe.Offsetof(C.struct_ibv_wc{}.wc_flags)]byte = [unsafe.Offsetof(Completion{}.Flags)]byte{}
+	_ [unsafe.Offsetof(C.struct_ibv_wc{}.wc_flags)]byte   = [unsafe.Offsetof(Completion{}.Flags)]byte{}
+	_ [unsafe.Offsetof(C.struct_ibv_wc{}.vendor_err)]byte = [unsafe.Offsetof(Completion{}.VendorError)]byte{}
+
+	_ [C.IBV_DEVICE_MEM_WINDOW | C.IBV_DEVICE_MEM_WINDOW_TYPE_2A | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B]struct{} = [CapWindow | CapWindow2A | CapWindow2B]struct{}{}
+	_ [C.IBV_ACCESS_HUGETLB]byte                                                                            = [HugePages]byte{}
 )
 
 var errPoll = errors.New("the completion queue failed")
@@ -34,10 +38,15 @@ type queuePair struct {
 	cq      *C.struct_ibv_cq
 	channel *C.struct_ibv_comp_channel
 	id      *C.struct_rdma_cm_id // nil if the connection manager has no part in it
-	windows []*C.struct_ibv_mw
 	inline  int
 	armed   C.int
-	closed  func() // releases what the connection rests on
+	tag     C.uintptr_t // see listen
+	closed  func()      // releases what the connection rests on
+
+	windows      []*C.struct_ibv_mw
+	windowsFirst bool // they must be freed before the queue pair
+	mlx5         *MLX5Queue
+	noListKeys   error // why mlx5 is nil
 }
 
 // check turns an errno that C returned into an error.
@@ -57,7 +66,7 @@ func failed(what string, errno error) error {
 }
 
 func (d *device) newQueuePair(id *C.struct_rdma_cm_id, size QueueSize) (*queuePair, error) {
-	q := &queuePair{id: id}
+	q := &queuePair{id: id, windowsFirst: d.attributes.windowsHoldQueuePair(), noListKeys: unix.EOPNOTSUPP}
 	if err := q.create(d, size); err != nil {
 		_ = q.Close()
 		return nil, err
@@ -76,12 +85,14 @@ func (q *queuePair) create(d *device, size QueueSize) (err error) {
 	if q.cq, err = C.ibv_create_cq(d.context, C.int(size.Sends+size.Receives), nil, q.channel, vector); q.cq == nil {
 		return failed("create a completion queue", err)
 	}
+	if size.ListKeys && d.info.MaxListWork > 0 {
+		if q.noListKeys = q.createForListKeys(d, size); q.noListKeys == nil {
+			return nil
+		}
+	}
 	// No device tells how much it can send inline, other than by refusing.
 	for _, q.inline = range []int{size.Inline, 0} {
-		attr := C.struct_ibv_qp_init_attr{send_cq: q.cq, recv_cq: q.cq, qp_type: C.IBV_QPT_RC, cap: C.struct_ibv_qp_cap{
-			max_send_wr: C.uint32_t(size.Sends), max_recv_wr: C.uint32_t(size.Receives),
-			max_send_sge: C.uint32_t(size.SGEs), max_recv_sge: 1, max_inline_data: C.uint32_t(q.inline),
-		}}
+		attr := C.struct_ibv_qp_init_attr{send_cq: q.cq, recv_cq: q.cq, qp_type: C.IBV_QPT_RC, cap: size.capacity(q.inline)}
 		if q.id == nil {
 			q.qp, err = C.ibv_create_qp(d.pd, &attr)
 		} else {
@@ -93,6 +104,24 @@ func (q *queuePair) create(d *device, size QueueSize) (err error) {
 		}
 	}
 	return failed("create a queue pair", err)
+}
+
+func (q *queuePair) createForListKeys(d *device, size QueueSize) error {
+	lib, err := mlx5For(d.context.device)
+	if err != nil {
+		return err
+	}
+	if q.mlx5, err = lib.NewQueue(unsafe.Pointer(d.pd), unsafe.Pointer(q.cq), size); err == nil {
+		q.qp, q.inline = q.mlx5.c.qp, size.Inline
+	}
+	return err
+}
+
+func (s QueueSize) capacity(inline int) C.struct_ibv_qp_cap {
+	return C.struct_ibv_qp_cap{
+		max_send_wr: C.uint32_t(s.Sends), max_recv_wr: C.uint32_t(s.Receives),
+		max_send_sge: C.uint32_t(s.SGEs), max_recv_sge: 1, max_inline_data: C.uint32_t(inline),
+	}
 }
 
 func (q *queuePair) Inline() int { return q.inline }
@@ -108,13 +137,30 @@ func (q *queuePair) NewWindow() (Window, error) {
 	return Window{Handle: uintptr(unsafe.Pointer(mw)), Key: uint32(mw.rkey)}, nil
 }
 
+func (q *queuePair) NewListKey() (ListKey, error) {
+	if q.mlx5 == nil {
+		return ListKey{}, q.noListKeys
+	}
+	return q.mlx5.NewListKey()
+}
+
 // number is for memory that C owns.
 func number[T any](p *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(p))) }
 
+func receivesForC(r []Receive) *C.struct_vbr_receive {
+	return (*C.struct_vbr_receive)(unsafe.Pointer(unsafe.SliceData(r)))
+}
+
+func sendsForC(s []SendWR) *C.struct_vbr_work {
+	return (*C.struct_vbr_work)(unsafe.Pointer(unsafe.SliceData(s)))
+}
+
 func (q *queuePair) Post(receives []Receive, sends []SendWR) error {
-	r := (*C.struct_vbr_receive)(unsafe.Pointer(unsafe.SliceData(receives)))
-	s := (*C.struct_vbr_work)(unsafe.Pointer(unsafe.SliceData(sends)))
-	return check("post work requests", C.vbr_post(number(q.qp), r, C.int(len(receives)), s, C.int(len(sends))))
+	// Without keys, as when the self-test has ruled them out, libmlx5's own calls stay unused.
+	if q.mlx5 != nil && len(q.mlx5.keys) > 0 {
+		return q.mlx5.Post(receives, sends)
+	}
+	return check("post work requests", C.vbr_post(number(q.qp), receivesForC(receives), C.int(len(receives)), sendsForC(sends), C.int(len(sends))))
 }
 
 func (q *queuePair) Poll(done []Completion) (int, error) {
@@ -132,18 +178,14 @@ func (q *queuePair) Arm() error {
 	return check("ask for a completion event", errno)
 }
 
-func (q *queuePair) path() (Path, error) {
-	var attr C.struct_ibv_qp_attr
+func (q *queuePair) query(mask C.int) (attr C.struct_ibv_qp_attr, err error) {
 	var init C.struct_ibv_qp_init_attr
-	errno := C.ibv_query_qp(q.qp, &attr, C.IBV_QP_AV|C.IBV_QP_PATH_MTU|C.IBV_QP_PKEY_INDEX, &init)
-	path := Path{
-		Port: int(q.id.port_num), GIDIndex: int(attr.ah_attr.grh.sgid_index), MTU: mtuBytes(attr.path_mtu),
-		PKeyIndex: int(attr.pkey_index),
-	}
-	return path, check("query the queue pair", errno)
+	err = check("query the queue pair", C.ibv_query_qp(q.qp, &attr, mask, &init))
+	return attr, err
 }
 
 func (q *queuePair) Close() error {
+	queueListeners.Delete(q.tag)
 	var errs []error
 	if q.qp != nil {
 		// A disconnect alone lets an iWARP send queue drain.
@@ -151,14 +193,15 @@ func (q *queuePair) Close() error {
 		C.ibv_modify_qp(q.qp, &attr, C.IBV_QP_STATE)
 		if q.id != nil {
 			C.rdma_disconnect(q.id)
-			q.id.qp = nil
+			q.id.qp = nil // rdma_destroy_qp would not report a failure
 		}
-		// Soft-RoCE keeps a queue pair that has windows bound, and
-		// rdma_destroy_qp would not tell us.
-		for _, mw := range q.windows {
-			errs = append(errs, check("free a memory window", C.vbr_free_window(mw)))
+		// A device with type 2A windows refuses while any is bound.
+		if q.windowsFirst || C.ibv_destroy_qp(q.qp) != 0 {
+			errs = append(errs, q.freeWindows())
+			if err := check("destroy it", C.ibv_destroy_qp(q.qp)); err != nil {
+				return fmt.Errorf("%w: %w", ErrNotStopped, err)
+			}
 		}
-		errs = append(errs, check("destroy the queue pair", C.ibv_destroy_qp(q.qp)))
 	}
 	if q.cq != nil {
 		errs = append(errs, check("destroy the completion queue", C.ibv_destroy_cq(q.cq)))
@@ -169,6 +212,24 @@ func (q *queuePair) Close() error {
 	if q.closed != nil {
 		q.closed()
 	}
-	*q = queuePair{}
+	*q = queuePair{windows: q.windows, mlx5: q.mlx5}
 	return errors.Join(errs...)
+}
+
+func (q *queuePair) FreeListKey(k ListKey) error { return q.mlx5.FreeListKey(k) }
+
+func (q *queuePair) FreeKeys() error {
+	err := q.freeWindows()
+	if q.mlx5 != nil {
+		err = errors.Join(err, q.mlx5.FreeListKeys())
+	}
+	return err
+}
+
+func (q *queuePair) freeWindows() (err error) {
+	for _, mw := range q.windows {
+		err = errors.Join(err, check("free a memory window", C.vbr_free_window(mw)))
+	}
+	q.windows = nil
+	return err
 }

@@ -52,7 +52,8 @@ type Endpoint interface {
 	// Connect creates a queue pair on d and connects it. If the connection ends
 	// later, another goroutine calls lost.
 	Connect(ctx context.Context, d Device, size QueueSize, private []byte, lost func(error)) (Connection, error)
-	// Close releases the endpoint and its queue pair.
+	// Close releases the endpoint and closes its queue pair. After ErrNotStopped,
+	// call it again.
 	Close() error
 }
 
@@ -99,6 +100,8 @@ type Info struct {
 	PCIeGbps       float64 // after line coding
 
 	MaxWork, MaxSGEs, MaxCompletions int
+	MaxRegions, MaxWindows           int // for all users of the device together
+	MaxListWork                      int // MaxWork with list keys; 0 if it has none
 	Windows, ODP, ImplicitODP        bool
 }
 
@@ -146,8 +149,9 @@ type Event struct {
 // QueueSize is the room in a queue pair.
 type QueueSize struct {
 	Sends, Receives int
-	SGEs            int // in one send, at most MaxSGEs
-	Inline          int // bytes; a wish, see QueuePair.Inline
+	SGEs            int  // in one send, at most MaxSGEs
+	Inline          int  // bytes; a wish, see QueuePair.Inline
+	ListKeys        bool // a wish too, see QueuePair.NewListKey
 }
 
 // QueuePair is a reliable connection with one completion queue for both
@@ -155,8 +159,10 @@ type QueueSize struct {
 type QueuePair interface {
 	// Inline is the most bytes that a work request with the Inline flag may carry.
 	Inline() int
-	// NewWindow allocates a type 2 window, which lives until Close.
+	// NewWindow allocates a type 2 window, which lives until FreeKeys.
 	NewWindow() (Window, error)
+	// NewListKey allocates a list key, which lives until it is freed.
+	NewListKey() (ListKey, error)
 	// Post hands over the receives and then the sends, in one call.
 	Post(receives []Receive, sends []SendWR) error
 	Poll(done []Completion) (int, error)
@@ -164,8 +170,17 @@ type QueuePair interface {
 	Arm() error
 	FD() int
 	// Close stops the queue pair. Afterwards the device touches no memory for it.
+	// After ErrNotStopped, call it again.
 	Close() error
+	// FreeListKey ends a key at once, after Close.
+	FreeListKey(ListKey) error
+	// FreeKeys frees the windows and list keys, after Close and before the regions
+	// that they may be bound to. Each takes hardware a firmware command.
+	FreeKeys() error
 }
+
+// ErrNotStopped means that the device may still be using a queue pair's memory.
+var ErrNotStopped = errors.New("the device did not stop the queue pair")
 
 // ErrNoCM means that the connection manager's device file cannot be opened.
 var ErrNoCM = errors.New("RDMA CM is unavailable")

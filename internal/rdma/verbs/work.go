@@ -18,6 +18,7 @@ const (
 	RemoteRead      Access = 1 << 2
 	BindWindows     Access = 1 << 4
 	OnDemand        Access = 1 << 6
+	HugePages       Access = 1 << 7  // with OnDemand: all pages that will be used are huge
 	RelaxedOrdering Access = 1 << 20 // ignored where it is unsupported
 )
 
@@ -35,6 +36,16 @@ type Window struct {
 
 // Rotate picks the key for the next bind. Only its low byte is ours to choose.
 func (w *Window) Rotate() { w.Key = w.Key&^0xff | (w.Key+1)&0xff }
+
+// MaxListEntries is the most ranges under one list key.
+const MaxListEntries = 52
+
+// ListKey is a key whose addresses count from 0 through a list of ranges, which may lie in
+// any regions. It is rotated and revoked like a window, but any queue pair of the device may use it.
+type ListKey struct {
+	Window
+	Entries *[MaxListEntries]SGE // read when OpConfigure is posted
+}
 
 // Address is where the device finds mem[0].
 func Address(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
@@ -59,10 +70,11 @@ type Op uint8
 const (
 	OpWrite          Op = 0 // SGEs to Addr and Key
 	OpSend           Op = 2
-	OpRead           Op = 4 // Addr and Key to SGEs
-	OpInvalidate     Op = 7 // our own Key
-	OpBind           Op = 8 // Window, as Key, to Addr and Length of Region, with Access
-	OpSendInvalidate Op = 9 // and revoke the peer's Key
+	OpRead           Op = 4  // Addr and Key to SGEs
+	OpInvalidate     Op = 7  // our own Key
+	OpBind           Op = 8  // Window, as Key, to Addr and Length of Region, with Access
+	OpSendInvalidate Op = 9  // and revoke the peer's Key
+	OpConfigure      Op = 11 // the list key Window, as Key, over Count of its entries, with Access
 )
 
 // Flags refine a work request.
@@ -71,7 +83,7 @@ type Flags uint8
 // The flags.
 const (
 	Signaled Flags = 1 << 1 // report success too, not only failure
-	Inline   Flags = 1 << 3 // copy the data during Post
+	Inline   Flags = 1 << 3 // copy the only SGE during Post
 )
 
 // MaxSGEs is the most parts in one work request.
@@ -90,16 +102,28 @@ type SendWR struct {
 	SGEs           [MaxSGEs]SGE
 }
 
-// Completion ends a SendWR or a Receive. After a failure only ID and Status count.
+// Completion ends a SendWR or a Receive. After a failure only ID, Status and VendorError count.
 type Completion struct {
 	ID          uint64
 	Status      Status
-	_           [2]uint32
+	_           uint32
+	VendorError uint32
 	Length      uint32 // of a received message
 	Invalidated uint32 // the key that the message revoked
 	_           [2]uint32
 	Flags       uint32
 	_           [2]uint32
+}
+
+// Err is nil after a success.
+func (c *Completion) Err() error {
+	switch {
+	case c.Status == 0:
+		return nil
+	case c.VendorError == 0:
+		return c.Status
+	}
+	return fmt.Errorf("%w, vendor error %#x", c.Status, c.VendorError)
 }
 
 // Bits of Completion.Flags that say a message revoked a key. Soft-RoCE passes

@@ -10,8 +10,8 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 )
 
-// remoteGID marks the path of a queue pair that plays a connection to another host.
-const remoteGID = -1
+// remote marks the context of a queue pair that plays a connection to another host.
+type remote struct{}
 
 // Adapter is a device of a Machine: a NIC, or a real one.
 type Adapter struct {
@@ -22,7 +22,8 @@ type Adapter struct {
 
 // Adapter plugs the NIC into a Machine.
 func (n *NIC) Adapter() Adapter {
-	return Adapter{n.Info.Name, n.Open, verbs.Path{Port: 1, GIDIndex: remoteGID, MTU: n.Ports[0].MTU}}
+	gids := n.Ports[0].GIDs
+	return Adapter{n.Info.Name, n.Open, verbs.Path{Port: 1, GIDIndex: gids[len(gids)-1].Index, MTU: n.Ports[0].MTU}}
 }
 
 // Peer is the far end of a connection.
@@ -130,11 +131,10 @@ func (e *endpoint) OpenDevice(notify func(verbs.Event)) (verbs.Device, error) {
 }
 
 func (e *endpoint) Connect(ctx context.Context, d verbs.Device, size verbs.QueueSize, request []byte, lost func(error)) (c verbs.Connection, err error) {
-	if e.near, e.far, err = d.Loopback(ctx, e.adapter.Path, size); err != nil {
+	if e.near, e.far, err = d.Loopback(context.WithValue(ctx, remote{}, true), e.adapter.Path, size); err != nil {
 		return c, err
 	}
 	c.QueuePair, c.Path = e.near, e.adapter.Path
-	c.Path.GIDIndex = max(c.Path.GIDIndex, 0)
 	if e.machine.Wrap != nil {
 		c.QueuePair = e.machine.Wrap(e.near, request)
 	}
@@ -145,10 +145,14 @@ func (e *endpoint) Connect(ctx context.Context, d verbs.Device, size verbs.Queue
 func (e *endpoint) Close() error {
 	if e.stop != nil {
 		e.stop()
+		e.stop = nil
 	}
 	if e.near == nil {
 		return nil
 	}
-	_ = e.far.Close()
+	if e.far != nil {
+		_, _ = e.far.Close(), e.far.FreeKeys()
+		e.far = nil
+	}
 	return e.near.Close()
 }

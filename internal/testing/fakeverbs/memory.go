@@ -11,7 +11,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 )
 
-// grant is a region or a window.
+// grant is a region, a window or a list key.
 type grant struct {
 	device       *device
 	key          uint32
@@ -25,6 +25,9 @@ type grant struct {
 	window bool
 	parent *grant
 	qp     *queuePair
+
+	pending *[verbs.MaxListEntries]verbs.SGE // only a list key has these
+	entries []verbs.SGE
 }
 
 var pagemap = sync.OnceValues(func() (*os.File, error) { return os.Open("/proc/self/pagemap") })
@@ -70,7 +73,7 @@ func (g *grant) covers(addr uint64, length int) bool {
 func (q *queuePair) lookUp(key uint32, addr uint64, length int, access verbs.Access) *grant {
 	flaws := q.device.nic.Flaws
 	g := q.device.nic.keys[key>>8]
-	if g == nil || g.key != key || g.device != q.device {
+	if g == nil || g.key != key || g.device != q.device || g.pending != nil {
 		return nil
 	}
 	if !g.window {
@@ -90,6 +93,11 @@ func (q *queuePair) lookUp(key uint32, addr uint64, length int, access verbs.Acc
 
 const page = 4096
 
+// memoryAt is sound because what work requests name lies outside the Go heap.
+func memoryAt(addr uint64, length int) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(nil, addr)), length)
+}
+
 // move copies between buf and a region, a packet at a time.
 func (q *queuePair) move(g *grant, addr uint64, buf []byte, toRegion bool) {
 	n := q.device.nic
@@ -101,12 +109,12 @@ func (q *queuePair) move(g *grant, addr uint64, buf []byte, toRegion bool) {
 		if onDemand && n.Flaws.ODPIgnoresOffset {
 			at -= at % page
 		}
-		// Registered memory lies outside the Go heap.
-		mem := unsafe.Slice((*byte)(unsafe.Add(nil, at)), len(part))
+		mem := memoryAt(at, len(part))
 		switch {
 		case g.stale(at):
 			n.counts.StaleAccesses++
-		case onDemand && n.Flaws.ODPGarbles, !onDemand && n.Flaws.PinnedGarbles && g.shadow != nil:
+		case onDemand && n.Flaws.ODPGarbles, g.access&verbs.HugePages != 0 && n.Flaws.HugeODPGarbles,
+			!onDemand && n.Flaws.PinnedGarbles && g.shadow != nil:
 		case toRegion:
 			copy(mem, part)
 		default:

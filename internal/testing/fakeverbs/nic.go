@@ -24,8 +24,19 @@ type NIC struct {
 	Flaws Flaws
 	// RevokedFlag marks a message that revoked a key.
 	RevokedFlag uint32
+	// MaxInline is the most that a queue pair may ask for, and NoRegions the error past Info.MaxRegions.
+	MaxInline int
+	NoRegions unix.Errno
+	// VendorError comes with each failed work request.
+	VendorError uint32
 	// OnRegister runs before each registration, which fails if it does. It may block.
 	OnRegister func(mem []byte, access verbs.Access) error
+	// OnBind runs for each bind of a window, under the NIC's lock.
+	OnBind func()
+	// OnStop runs before the near end of a connection is closed, which fails if it does.
+	OnStop func() error
+	// OnFreeKeys runs before a queue pair's keys are freed. It may block.
+	OnFreeKeys func()
 
 	mu       sync.Mutex
 	nextKey  uint32
@@ -49,12 +60,23 @@ type Flaws struct {
 	WindowsMissing   bool // none can be allocated
 	NoLoopback       bool
 	NoInline         bool
+
+	HugeODPGarbles bool
+
+	ListsSwapEntries   bool // the last two of a full list
+	ListsIgnoreOffsets bool // an entry starts where its page does
+	ListsStayOpen      bool
+	ListsAnyRights     bool
+	ListsAnyTag        bool
+	ListsUnbounded     bool // the last entry has no end
+	ListsGarbleODP     bool
 }
 
 // Counts is what a NIC has been asked to do.
 type Counts struct {
 	Posts, Sends, Signaled, Inline, Binds, Revocations, Prefetches int
-	StaleAccesses                                                  int
+	StaleAccesses, Lists, Loopbacks                                int
+	Regions, MostRegions                                           int // registered now, and at any one time
 }
 
 // NewNIC returns a flawless device with every feature.
@@ -62,11 +84,11 @@ func NewNIC(name string) *NIC {
 	return &NIC{
 		Info: verbs.Info{
 			Name: name, NUMANode: -1, MaxWork: 1 << 14, MaxSGEs: 30, MaxCompletions: 1 << 16,
-			Windows: true, ODP: true, ImplicitODP: true,
+			MaxRegions: 1 << 24, Windows: true, ODP: true, ImplicitODP: true,
 		},
 		Ports:       []verbs.Port{{Number: 1, State: verbs.PortActive, LinkLayer: "Ethernet", MTU: 4096, MaxMTU: 4096, GIDs: []verbs.GID{{}}}},
-		RevokedFlag: verbs.FlagInvalidated,
-		keys:        map[uint32]*grant{},
+		RevokedFlag: verbs.FlagInvalidated, MaxInline: 512, NoRegions: unix.ENOMEM,
+		keys: map[uint32]*grant{},
 	}
 }
 
@@ -77,7 +99,7 @@ func (n *NIC) Counts() Counts {
 	return n.counts
 }
 
-// Objects counts open devices, regions, windows and queue pairs.
+// Objects counts open devices, regions, keys and queue pairs.
 func (n *NIC) Objects() int {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -163,6 +185,12 @@ func (d *device) Register(mem []byte, access verbs.Access) (verbs.Region, error)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	if n.counts.Regions == n.Info.MaxRegions {
+		g.unpin()
+		return verbs.Region{}, n.NoRegions
+	}
+	n.counts.Regions++
+	n.counts.MostRegions = max(n.counts.MostRegions, n.counts.Regions)
 	d.newGrant(g)
 	return verbs.Region{Handle: uintptr(g.key >> 8), LocalKey: g.key, RemoteKey: g.key}, nil
 }
@@ -176,6 +204,7 @@ func (d *device) Deregister(r verbs.Region) error {
 		return n.misuse("deregistered a region that is unknown or has windows bound")
 	}
 	g.unpin()
+	n.counts.Regions--
 	delete(n.keys, uint32(r.Handle))
 	d.count(-1)
 	return nil
@@ -188,20 +217,28 @@ func (d *device) Prefetch(verbs.Region, []byte) error {
 	return nil
 }
 
-func (d *device) Loopback(_ context.Context, p verbs.Path, size verbs.QueueSize) (a, b verbs.QueuePair, err error) {
+func (d *device) Loopback(ctx context.Context, p verbs.Path, size verbs.QueueSize) (a, b verbs.QueuePair, err error) {
 	n := d.nic
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.Flaws.NoLoopback && p.GIDIndex != remoteGID {
+	connection := ctx.Value(remote{}) != nil
+	if !connection {
+		n.counts.Loopbacks++
+	}
+	if n.Flaws.NoLoopback && !connection {
 		return nil, nil, unix.EOPNOTSUPP
 	}
-	if size.Sends > n.Info.MaxWork || size.SGEs > n.Info.MaxSGEs || size.Sends+size.Receives > n.Info.MaxCompletions {
+	if !slices.ContainsFunc(n.Ports[0].GIDs, func(gid verbs.GID) bool { return gid.Index == p.GIDIndex }) {
+		return nil, nil, unix.ENODATA
+	}
+	size.ListKeys = size.ListKeys && n.Info.MaxListWork > 0
+	if size.Sends > n.Info.MaxWork || size.ListKeys && size.Sends > n.Info.MaxListWork || size.SGEs > n.Info.MaxSGEs || size.Sends+size.Receives > n.Info.MaxCompletions {
 		return nil, nil, n.misuse("queue pair of %+v is too large", size)
 	}
-	if n.Flaws.NoInline {
+	if n.Flaws.NoInline || size.Inline > n.MaxInline {
 		size.Inline = 0
 	}
-	near, far := &queuePair{device: d, size: size, mtu: p.MTU}, &queuePair{device: d, size: size, mtu: p.MTU, target: true}
+	near, far := &queuePair{device: d, size: size, mtu: p.MTU, connection: connection}, &queuePair{device: d, size: size, mtu: p.MTU, target: true}
 	near.peer, far.peer = far, near
 	for _, q := range []*queuePair{near, far} {
 		if q.event, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {

@@ -2,6 +2,8 @@ package fakeverbs
 
 import (
 	"encoding/binary"
+	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -11,19 +13,20 @@ import (
 
 // queuePair does its work during Post. The NIC's lock guards it.
 type queuePair struct {
-	device *device
-	peer   *queuePair
-	size   verbs.QueueSize
-	mtu    int
-	target bool // its work is not counted
+	device     *device
+	peer       *queuePair
+	size       verbs.QueueSize
+	mtu        int
+	target     bool // its work is not counted
+	connection bool // it is the near end of one, and no loopback test
 
 	receives    fifo.Queue[verbs.Receive]
 	completions fifo.Queue[completion]
-	windows     []*grant
+	keys        []*grant
 	// As in hardware, a send queue entry is free once a later completion is polled.
-	occupied, unreported int
-	event                int
-	armed, failed        bool
+	occupied, unreported  int
+	event                 int
+	armed, failed, closed bool
 }
 
 type completion struct {
@@ -42,7 +45,7 @@ func (q *queuePair) NewWindow() (verbs.Window, error) {
 		return verbs.Window{}, unix.EOPNOTSUPP
 	}
 	g := q.device.newGrant(&grant{window: true})
-	q.windows = append(q.windows, g)
+	q.keys = append(q.keys, g)
 	return verbs.Window{Handle: uintptr(g.key >> 8), Key: g.key}, nil
 }
 
@@ -70,6 +73,9 @@ func (q *queuePair) Post(receives []verbs.Receive, sends []verbs.SendWR) error {
 		}
 		if status != 0 || w.Flags&verbs.Signaled != 0 {
 			c := completion{verbs.Completion{ID: w.ID, Status: status}, q.unreported}
+			if status != 0 {
+				c.VendorError = n.VendorError
+			}
 			if q.unreported = 0; n.holding && !q.target {
 				n.withheld = append(n.withheld, func() { q.complete(c) })
 			} else {
@@ -89,7 +95,7 @@ func (q *queuePair) count(sends []verbs.SendWR) {
 	for _, w := range sends {
 		for counter, applies := range map[*int]bool{
 			&c.Sends: w.Op == verbs.OpSend, &c.Binds: w.Op == verbs.OpBind, &c.Revocations: w.Op == verbs.OpInvalidate,
-			&c.Signaled: w.Flags&verbs.Signaled != 0, &c.Inline: w.Flags&verbs.Inline != 0,
+			&c.Lists: w.Op == verbs.OpConfigure, &c.Signaled: w.Flags&verbs.Signaled != 0, &c.Inline: w.Flags&verbs.Inline != 0,
 		} {
 			if applies {
 				*counter++
@@ -116,6 +122,8 @@ func (q *queuePair) execute(w *verbs.SendWR) verbs.Status {
 	switch w.Op {
 	case verbs.OpBind:
 		return q.bind(w)
+	case verbs.OpConfigure:
+		return q.configure(w)
 	case verbs.OpInvalidate:
 		if !q.revoke(w.Key) {
 			_ = q.device.nic.misuse("revoked key %#x, which is not bound", w.Key)
@@ -127,12 +135,14 @@ func (q *queuePair) execute(w *verbs.SendWR) verbs.Status {
 	for _, p := range w.SGEs[:w.Count] {
 		length += int(p.Length)
 	}
-	if int(w.Count) > q.size.SGEs || w.Flags&verbs.Inline != 0 && length > q.size.Inline {
+	if int(w.Count) > q.size.SGEs || w.Flags&verbs.Inline != 0 && (length > q.size.Inline || w.Count != 1) {
 		_ = q.device.nic.misuse("a work request has too many parts or inline bytes")
 		return verbs.StatusLocalLength
 	}
 	data := make([]byte, length)
-	if w.Op != verbs.OpRead && !q.local(w.SGEs[:w.Count], data, false) {
+	if w.Flags&verbs.Inline != 0 {
+		copy(data, memoryAt(w.SGEs[0].Addr, length)) // the CPU needs no key
+	} else if w.Op != verbs.OpRead && !q.local(w.SGEs[:w.Count], data, false) {
 		return verbs.StatusLocalProtection
 	}
 	if q.peer.failed {
@@ -145,12 +155,12 @@ func (q *queuePair) execute(w *verbs.SendWR) verbs.Status {
 	if w.Op == verbs.OpRead {
 		access = verbs.RemoteRead
 	}
-	g := q.peer.lookUp(w.Key, w.Addr, length, access)
-	if g == nil {
+	if g := q.peer.lookUp(w.Key, w.Addr, length, access); g != nil {
+		q.move(g, w.Addr, data, w.Op == verbs.OpWrite)
+	} else if !q.peer.moveThroughList(w.Key, w.Addr, data, access) {
 		q.peer.fail()
 		return verbs.StatusRemoteAccess
 	}
-	q.move(g, w.Addr, data, w.Op == verbs.OpWrite)
 	if w.Op == verbs.OpRead && !q.local(w.SGEs[:w.Count], data, true) {
 		return verbs.StatusLocalProtection
 	}
@@ -203,7 +213,10 @@ func (q *queuePair) receive(w *verbs.SendWR, data []byte) verbs.Status {
 func (q *queuePair) bind(w *verbs.SendWR) verbs.Status {
 	n := q.device.nic
 	g, region := n.keys[uint32(w.Window)], n.keys[uint32(w.Region)]
-	if g == nil || g.valid || g.key == w.Key || g.key>>8 != w.Key>>8 ||
+	if n.OnBind != nil {
+		n.OnBind()
+	}
+	if g == nil || !g.window || g.valid || g.key == w.Key || g.key>>8 != w.Key>>8 ||
 		region == nil || region.access&verbs.BindWindows == 0 || !region.covers(w.Addr, int(w.Length)) {
 		_ = n.misuse("bad bind: %+v", *w)
 		return verbs.StatusBind
@@ -216,11 +229,12 @@ func (q *queuePair) bind(w *verbs.SendWR) verbs.Status {
 
 func (q *queuePair) revoke(key uint32) bool {
 	g := q.device.nic.keys[key>>8]
-	if g == nil || !g.window || g.key != key || !g.valid || g.qp != q {
+	if g == nil || g.key != key || !g.valid || g.pending == nil && g.qp != q {
 		return false
 	}
-	g.valid = false
-	g.parent.bound--
+	if g.valid = false; g.window {
+		g.parent.bound--
+	}
 	return true
 }
 
@@ -243,13 +257,39 @@ func (q *queuePair) Arm() error {
 }
 
 func (q *queuePair) Close() error {
-	q.device.nic.mu.Lock()
-	defer q.device.nic.mu.Unlock()
-	q.failed, q.armed = true, false
-	for _, g := range q.windows {
-		q.revoke(g.key)
-		delete(q.device.nic.keys, g.key>>8)
+	n := q.device.nic
+	if n.OnStop != nil && q.connection {
+		if err := n.OnStop(); err != nil {
+			return fmt.Errorf("%w: %w", verbs.ErrNotStopped, err)
+		}
 	}
-	q.device.count(-1 - len(q.windows))
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	q.failed, q.armed, q.closed = true, false, true
+	q.device.count(-1)
 	return unix.Close(q.event)
+}
+
+func (q *queuePair) FreeKeys() error {
+	n := q.device.nic
+	if n.OnFreeKeys != nil && q.connection {
+		n.OnFreeKeys()
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if !q.closed {
+		return n.misuse("freed the keys of a live queue pair")
+	}
+	for len(q.keys) > 0 {
+		q.free(len(q.keys) - 1)
+	}
+	return nil
+}
+
+func (q *queuePair) free(i int) {
+	key := q.keys[i].key
+	q.revoke(key)
+	delete(q.device.nic.keys, key>>8)
+	q.keys = slices.Delete(q.keys, i, i+1)
+	q.device.count(-1)
 }
