@@ -43,11 +43,17 @@ func TestDoctorDescribesTheDeviceAndTheTarget(t *testing.T) {
 	if !r.OK {
 		t.Error("a check failed")
 	}
-	wantFinding(t, r, "device rxe0", "port 1 link", doctor.OK, "fabric0")
-	wantFinding(t, r, "device rxe0", "port 1 MTU", doctor.OK, "4096")
-	wantFinding(t, r, "device rxe0", "port 1 GIDs", doctor.Info, "192.0.2.1")
-	for _, name := range []string{"mode direct", "mode bounce", "memory windows"} {
-		wantFinding(t, r, "device rxe0", name, doctor.OK, "works")
+	device := "device " + rig.FabricDevice()
+	wantFinding(t, r, device, "port 1 link", doctor.OK, "fabric0")
+	wantFinding(t, r, device, "port 1 MTU", doctor.OK, "4096")
+	wantFinding(t, r, device, "mode direct", doctor.OK, "works")
+	wantFinding(t, r, device, "mode bounce", doctor.OK, "works")
+	if rig.Provider() == rig.SoftIWARP {
+		wantFinding(t, r, device, "adapter", doctor.Info, "iWARP")
+		wantFinding(t, r, device, "memory windows", doctor.Info, "unsupported")
+	} else {
+		wantFinding(t, r, device, "port 1 GIDs", doctor.Info, "192.0.2.1")
+		wantFinding(t, r, device, "memory windows", doctor.OK, "works")
 	}
 	subject := r.Findings[len(r.Findings)-1].Subject
 	wantFinding(t, r, subject, "I/O queue", doctor.OK, "")
@@ -64,7 +70,7 @@ func TestDoctorNamesWhatIsWrong(t *testing.T) {
 	}
 	r := doctorReport(t, asUser("8388608"), "--memory", "1G", "--target", target.URL)
 	t.Logf("\n%v", r)
-	wantFinding(t, r, "device rxe0", "port 1 MTU", doctor.Info, "ip link set fabric0 mtu 4200")
+	wantFinding(t, r, "device "+rig.FabricDevice(), "port 1 MTU", doctor.Info, "ip link set fabric0 mtu 4200")
 	wantFinding(t, r, r.Findings[len(r.Findings)-1].Subject, "admission", doctor.Failure, "")
 	cure := wantFinding(t, r, "host", "locked memory", doctor.Warning, "LimitMEMLOCK=").Cure
 

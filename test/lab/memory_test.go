@@ -119,7 +119,7 @@ func TestMemoryIsRegisteredAgainOnANewDevice(t *testing.T) {
 	link.AddRDMA()
 	livePaths(1)
 	d.must(d.balloon(target.Namespace, buffer, 1))
-	if s, rdma := memoryStatus(t, sidecar); s.BytesCopied > 0 || len(rdma.Devices) != 1 || rdma.Protection != "window" {
+	if s, rdma := memoryStatus(t, sidecar); s.BytesCopied > 0 || len(rdma.Devices) != 1 || rdma.Protection != labProtections()[0] {
 		t.Errorf("copies %v; %+v", s.CopiedByReason, rdma)
 	}
 	link.Down()
@@ -127,12 +127,27 @@ func TestMemoryIsRegisteredAgainOnANewDevice(t *testing.T) {
 	t.Log(sidecar.Log())
 }
 
-// Soft-RoCE runs every mode but implicit-odp.
+// labModes are the ways to register memory that the lab's provider has.
+func labModes() []string {
+	if rig.Provider() == rig.SoftIWARP {
+		return []string{"direct", "locked", "cache", "bounce"}
+	}
+	return []string{"direct", "odp", "locked", "cache", "bounce"}
+}
+
+// labProtections are those that the lab's provider has, with the default first.
+func labProtections() []string {
+	if rig.Provider() == rig.SoftIWARP {
+		return []string{"region"}
+	}
+	return []string{"window", "region"}
+}
+
 func TestMemoryIntegrity(t *testing.T) {
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	rig.HugePages(t, 128*units.MiB)
-	for seed, mode := range []string{"direct", "odp", "locked", "cache", "bounce"} {
-		for _, protect := range []string{"window", "region"} {
+	for seed, mode := range labModes() {
+		for _, protect := range labProtections() {
 			t.Run(mode+"/"+protect, func(t *testing.T) {
 				args := []string{"--target", target.URL, "--reg-modes", mode, "--protect", protect, "--copy", "avoid"}
 				if mode == "cache" {

@@ -65,7 +65,7 @@ func TestRDMADeviceOptions(t *testing.T) {
 func TestRDMAOptionsThatCannotBeMet(t *testing.T) {
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	for option, patterns := range map[string][]string{
-		"--rdma-device=mlx5_0":     {"no active RDMA port fits", "rxe0 port 1"},
+		"--rdma-device=mlx5_0":     {"no active RDMA port fits", rig.FabricDevice() + " port 1"},
 		"--host-traddr=192.0.2.77": {"not an address of this host", "--host-traddr"},
 		"--reg-modes=implicit-odp": {"has no implicit on-demand paging", "add bounce"},
 	} {

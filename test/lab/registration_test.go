@@ -73,7 +73,7 @@ func TestMemoryIsRegisteredInTheBackground(t *testing.T) {
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	size, modes := uint64(512*units.MiB), []string{"direct"}
 	if rig.Soak() {
-		size, modes = 2*units.GiB, []string{"direct", "odp", "cache", "bounce", "locked"}
+		size, modes = 2*units.GiB, labModes()
 	}
 	for _, mode := range modes {
 		if got := timeRegistration(t, target, mode, size); (got.atFirstIO == size) != (mode == "locked") {
@@ -83,7 +83,9 @@ func TestMemoryIsRegisteredInTheBackground(t *testing.T) {
 	if !rig.Soak() {
 		return
 	}
-	timeRegistration(t, target, "odp", size/2)
+	if slices.Contains(modes, "odp") {
+		timeRegistration(t, target, "odp", size/2)
+	}
 	var ratios []float64
 	for range 3 {
 		half := timeRegistration(t, target, "direct", size/2).registered

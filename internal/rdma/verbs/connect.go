@@ -32,7 +32,7 @@ func (e *endpoint) connect(ctx context.Context, d *device, size QueueSize, priva
 		return c, err
 	}
 	e.qp.id = e.id
-	if err := e.sendRequest(d, private); err != nil {
+	if err := e.request(ctx, d, private); err != nil {
 		return c, err
 	}
 	accept, err := e.expect(ctx, C.RDMA_CM_EVENT_CONNECT_RESPONSE)
@@ -61,7 +61,10 @@ func (e *endpoint) connect(ctx context.Context, d *device, size QueueSize, priva
 
 // connectIWARP leaves the states to the kernel, as iWARP requires. It has no RNR timer.
 func (e *endpoint) connectIWARP(ctx context.Context, d *device, size QueueSize, private []byte) (c Connection, err error) {
-	if err := e.request(d, size, private); err != nil {
+	if e.qp, err = d.newQueuePair(e.id, size); err != nil {
+		return c, err
+	}
+	if err := e.request(ctx, d, private); err != nil {
 		return c, err
 	}
 	accept, err := e.expect(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
@@ -72,15 +75,8 @@ func (e *endpoint) connectIWARP(ctx context.Context, d *device, size QueueSize, 
 	return Connection{Path: Path{MTU: mtuBytes(attr.path_mtu)}, Private: accept.private}, err
 }
 
-// request has librdmacm create the queue pair, and sends the connection request.
-func (e *endpoint) request(d *device, size QueueSize, private []byte) (err error) {
-	if e.qp, err = d.newQueuePair(e.id, size); err != nil {
-		return err
-	}
-	return e.sendRequest(d, private)
-}
-
-func (e *endpoint) sendRequest(d *device, private []byte) error {
+// request sends the connection request of a queue pair that the target will read from.
+func (e *endpoint) request(ctx context.Context, d *device, private []byte) error {
 	data := C.CBytes(private)
 	defer C.free(data)
 	param := C.struct_rdma_conn_param{
@@ -88,8 +84,5 @@ func (e *endpoint) sendRequest(d *device, private []byte) error {
 		responder_resources: C.uint8_t(min(d.reads, 254)), // 255 would mean "the most"
 		flow_control:        1, retry_count: 7, rnr_retry_count: 7,
 	}
-	if r, errno := C.rdma_connect(e.id, &param); r != 0 {
-		return failed("send the connection request", errno)
-	}
-	return nil
+	return e.sendRequest(ctx, &param)
 }
