@@ -49,6 +49,7 @@ func rootCommand() *cobra.Command {
 		discoverCommand(),
 		volumeCommand(),
 		benchCommand(),
+		qualifyCommand(),
 	)
 	root.AddCommand(diskCommand())
 	root.SilenceErrors, root.SilenceUsage, root.DisableAutoGenTag = true, true, true

@@ -25,7 +25,7 @@ type item struct{ term, text string }
 var topics = []topic{
 	{"Exit codes", "Code", []item{
 		{"0", "Success. For status: every disk is healthy."},
-		{"1", "A failure, with one line that names the cause. For status: a disk cannot serve, its VM waits for the volume, or its sidecar does not answer. For doctor: a check failed."},
+		{"1", "A failure, with one line that names the cause. For status: a disk cannot serve, its VM waits for the volume, or its sidecar does not answer. For doctor and qualify: a check failed."},
 		{"2", "Wrong usage: a bad flag, argument or setting. A crash never gives this code: it ends with SIGABRT."},
 		{"3", "For status only: every disk serves, but one has a path down."},
 	}},

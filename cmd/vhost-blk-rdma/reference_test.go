@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/manual"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/qualify"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/top"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 )
@@ -33,7 +34,7 @@ func TestReferenceIsCurrent(t *testing.T) {
 <!-- Generated from the code by: %s -->
 
 [Commands](#commands), [exit codes](#exit-codes), [environment](#environment), [files](#files),
-[status fields](#status-fields), [volume fields](#volume-fields), [top fields](#top-fields) and [metrics](#metrics). [Operations](operations.md) shows them in use.
+[status fields](#status-fields), [volume fields](#volume-fields), [top fields](#top-fields), [qualify fields](#qualify-fields) and [metrics](#metrics). [Operations](operations.md) shows them in use.
 
 Sizes are binary, and may be written `+"`4096`, `4k`, `1.5G` or `1GiB`. A time is `500ms`, `2m` or a bare\nnumber of seconds. `serve`"+` is the default command, so its name may be left out.
 
@@ -46,6 +47,8 @@ Sizes are binary, and may be written `+"`4096`, `4k`, `1.5G` or `1GiB`. A time i
 	writeFields(t, &want, "", reflect.TypeFor[volumeReport]())
 	fmt.Fprint(&want, "\n## Top fields\n\nEach line of `top --json` is an array with an object for each disk.\n\n| Field | Type | Meaning |\n|---|---|---|\n")
 	writeFields(t, &want, "", reflect.TypeFor[top.Sample]())
+	fmt.Fprint(&want, "\n## Qualify fields\n\nThe report of `qualify`, from `--report` or `--json`.\n\n| Field | Type | Meaning |\n|---|---|---|\n")
+	writeFields(t, &want, "", reflect.TypeFor[qualify.Report]())
 	fmt.Fprint(&want, "\n## Metrics\n\nEach has the label `disk`, the disk's name. The usual `go_*` and `process_*` metrics come with them.\n\n")
 	fmt.Fprint(&want, "| Metric | Type | Labels | Meaning |\n|---|---|---|---|\n")
 	for _, m := range control.Metrics {
@@ -67,6 +70,9 @@ Sizes are binary, and may be written `+"`4096`, `4k`, `1.5G` or `1GiB`. A time i
 
 func writeFields(t *testing.T, w io.Writer, prefix string, of reflect.Type) {
 	for field := range of.Fields() {
+		if !field.IsExported() {
+			continue
+		}
 		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
 		doc, inner, path := field.Tag.Get("doc"), field.Type, prefix+name
 		if doc == "" {

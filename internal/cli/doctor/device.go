@@ -14,10 +14,17 @@ import (
 // Devices checks every RDMA device, and moves data through each way to register
 // memory. It sends nothing to another host.
 func Devices(o rdmaclient.Options) Check {
-	return func(ctx context.Context) []Finding { return devices(rdmaclient.Probe(ctx, o)) }
+	return func(ctx context.Context) []Finding {
+		return thisNetwork(o.TrafficClass).devices(rdmaclient.Probe(ctx, o))
+	}
 }
 
-func devices(reports []rdmaclient.DeviceReport, err error) (findings []Finding) {
+// ProbedDevices is Devices for what [rdmaclient.Probe] has returned.
+func ProbedDevices(reports []rdmaclient.DeviceReport, err error, trafficClass uint8) Check {
+	return func(context.Context) []Finding { return thisNetwork(trafficClass).devices(reports, err) }
+}
+
+func (n network) devices(reports []rdmaclient.DeviceReport, err error) (findings []Finding) {
 	if err != nil {
 		f := Finding{Subject: "host", Name: "RDMA", Level: Failure, Detail: err.Error()}
 		if errors.Is(err, rdmaclient.ErrNoDevice) {
@@ -27,15 +34,15 @@ func devices(reports []rdmaclient.DeviceReport, err error) (findings []Finding) 
 		findings = append(findings, f)
 	}
 	for _, d := range reports {
-		findings = append(findings, within("device "+d.Name, device(d)...)...)
+		findings = append(findings, within("device "+d.Name, n.device(d)...)...)
 	}
 	return findings
 }
 
-func device(d rdmaclient.DeviceReport) []Finding {
+func (n network) device(d rdmaclient.DeviceReport) []Finding {
 	findings := []Finding{{Name: "adapter", Level: Info, Detail: d.Transport + ", firmware " + cmp.Or(d.Firmware, "unknown")}}
 	for _, p := range d.Ports {
-		findings = append(findings, link(p), mtu(p), gids(p))
+		findings = slices.Concat(findings, []Finding{link(p), n.mtu(d.Transport, p)}, n.pfc(d.Transport, p), []Finding{gids(p)})
 	}
 	numa := Finding{Name: "NUMA node", Level: Info, Detail: "none"}
 	if d.NUMANode >= 0 {
@@ -62,18 +69,6 @@ func link(p rdmaclient.PortReport) Finding {
 		f.Level, f.Cure = Warning, "check the cable, and that a subnet manager runs"
 	default:
 		f.Level, f.Cure = Warning, "check the cable, and run: ip link set "+cmp.Or(p.Interface, "INTERFACE")+" up"
-	}
-	return f
-}
-
-func mtu(p rdmaclient.PortReport) Finding {
-	f := Finding{Name: fmt.Sprintf("port %d MTU", p.Number), Level: OK, Detail: fmt.Sprint(p.MTU)}
-	if p.MTU < p.MaxMTU {
-		f.Level, f.Detail = Info, fmt.Sprintf("%d, of a possible %d", p.MTU, p.MaxMTU)
-		if p.LinkLayer == "Ethernet" {
-			const headers = 104 // IPv6, UDP and RoCE, rounded up
-			f.Cure = fmt.Sprintf("if the switches and the target take jumbo frames: ip link set %s mtu %d", cmp.Or(p.Interface, "INTERFACE"), p.MaxMTU+headers)
-		}
 	}
 	return f
 }

@@ -17,11 +17,11 @@ const (
 
 // Finding is the result of looking at one thing.
 type Finding struct {
-	Subject string `json:"subject"` // what was looked at: "host", "device mlx5_0"
-	Name    string `json:"name"`    // which aspect of it: "locked memory"
-	Level   Level  `json:"level"`
-	Detail  string `json:"detail"`
-	Cure    string `json:"cure,omitempty"`
+	Subject string `json:"subject" doc:"What was looked at, such as the host or a device"`
+	Name    string `json:"name" doc:"Which aspect of it, such as locked memory"`
+	Level   Level  `json:"level" doc:"ok, info, warning or failure"`
+	Detail  string `json:"detail" doc:"What was found"`
+	Cure    string `json:"cure,omitempty" doc:"What to do about it, if anything"`
 }
 
 // Check looks at something. It changes nothing, and ends when ctx does.

@@ -56,11 +56,11 @@ func TestDevicesNamesEachProblemAndNoOther(t *testing.T) {
 			Modes: []rdmaclient.Verdict{{Name: "bounce", Result: "works"}, {Name: "odp", Result: "works"}, {Name: "window", Result: "works"}},
 		}
 		spoil(&d)
-		if got := strings.Join(problems(devices([]report{d}, nil)), ", "); got != want {
+		if got := strings.Join(problems(noNetwork.devices([]report{d}, nil)), ", "); got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	}
-	got := problems(slices.Concat(devices(nil, rdmaclient.ErrNoDevice), devices(nil, rdmaclient.ErrNoCM), []Finding{detector("", errors.New("forbidden"))}))
+	got := problems(slices.Concat(noNetwork.devices(nil, rdmaclient.ErrNoDevice), noNetwork.devices(nil, rdmaclient.ErrNoCM), []Finding{detector("", errors.New("forbidden"))}))
 	if !slices.Equal(got, []string{"warning: RDMA", "failure: RDMA", "warning: balloon safety"}) {
 		t.Errorf("got %v", got)
 	}

@@ -8,9 +8,14 @@ import (
 
 // String is the report for people: the findings under their subjects, and a verdict.
 func (r Report) String() string {
+	return FormatFindings(r.Findings) + fmt.Sprintf("%s, %s.\n", count(r.Failures, "failure"), strings.ToLower(count(r.Warnings, "warning")))
+}
+
+// FormatFindings lists findings under their subjects, with a blank line after each subject's.
+func FormatFindings(findings []Finding) string {
 	var subjects []string
 	bySubject, width := map[string][]Finding{}, 0
-	for _, f := range r.Findings {
+	for _, f := range findings {
 		if bySubject[f.Subject] == nil {
 			subjects = append(subjects, f.Subject)
 		}
@@ -32,7 +37,6 @@ func (r Report) String() string {
 		}
 		b.WriteByte('\n')
 	}
-	fmt.Fprintf(&b, "%s, %s.\n", count(r.Failures, "failure"), strings.ToLower(count(r.Warnings, "warning")))
 	return b.String()
 }
 
