@@ -84,14 +84,15 @@ func TestFrontendRangesStayInOneRegion(t *testing.T) {
 }
 
 func TestGuardSurvivesATruncatedFile(t *testing.T) {
-	r := memtest.Region(t, 0, 8192)
-	if err := unix.Ftruncate(r.FD(), 4096); err != nil {
+	page := unix.Getpagesize()
+	r := memtest.Region(t, 0, uint64(2*page))
+	if err := unix.Ftruncate(r.FD(), int64(page)); err != nil {
 		t.Fatal(err)
 	}
-	if err := guestmem.Copy(r.Bytes(), make([]byte, 4096)); err != nil {
+	if err := guestmem.Copy(r.Bytes(), make([]byte, page)); err != nil {
 		t.Errorf("the page that is left: %v", err)
 	}
-	if err := guestmem.Copy(r.Bytes(), make([]byte, 8192)); !errors.Is(err, guestmem.ErrFault) {
+	if err := guestmem.Copy(r.Bytes(), make([]byte, 2*page)); !errors.Is(err, guestmem.ErrFault) {
 		t.Errorf("the page that is gone: %v", err)
 	}
 }

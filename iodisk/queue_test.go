@@ -110,11 +110,13 @@ func TestStoreNeedsNoSync(t *testing.T) {
 }
 
 func TestTruncatedGuestMemoryGivesAnError(t *testing.T) {
-	fd := memtest.File(t, 8192)
-	guest, err := unix.Mmap(fd, 0, 8192, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	page := unix.Getpagesize()
+	fd := memtest.File(t, uint64(2*page))
+	mapping, err := unix.Mmap(fd, 0, 2*page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	must(t, err)
-	defer func() { must(t, unix.Munmap(guest)) }()
-	must(t, unix.Ftruncate(fd, 4096))
+	defer func() { must(t, unix.Munmap(mapping)) }()
+	must(t, unix.Ftruncate(fd, int64(page)))
+	guest := mapping[page-4096 : page+4096]
 	w := newWorker(t, newMemory(mib).disk(t))
 	for _, op := range []block.Op{block.OpRead, block.OpWrite} {
 		if err := w.do(request(op, 0, guest)); !errors.Is(err, guestmem.ErrFault) {

@@ -13,4 +13,4 @@ uninstall:
 	packaging/install --remove
 
 package: build
-	packaging/package
+	COMMIT=$(COMMIT) packaging/package

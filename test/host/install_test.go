@@ -76,7 +76,7 @@ func TestPackage(t *testing.T) {
 		t.Skip("builds nfpm and boots a nested guest; set VBR_SOAK=1")
 	}
 	dist, root := rig.Dir(t), t.TempDir()
-	commit := makeInClone(t, dist, "package")
+	commit := makeInClone(t, dist, "package", "ARCHES=amd64", "FORMATS=deb")
 	files, _ := filepath.Glob(dist + "/*")
 	if len(files) != 1 || filepath.Ext(files[0]) != ".deb" {
 		t.Fatalf("dist holds %q, want one package", files)

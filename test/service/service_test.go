@@ -79,6 +79,7 @@ func TestService(t *testing.T) {
 	page := term.Read("docs/libvirt.md")
 	page.Skip("make package")
 	page.RunTo("apt-get install")
+	page.Skip("dnf install") // Debian has no use for it; test/packages installs the .rpm with rpm.
 	want(t, "what systemd-analyze verify finds", rig.Try(t, "systemd-analyze", "verify", "--man=no", unit("disk")+".service", sidecarUnit+".service").Stderr, "")
 
 	t.Run("file disk", testFileDisk)

@@ -210,14 +210,15 @@ func TestHungStorageBlocksNoWorkerAndCancelEndsWhatWaits(t *testing.T) {
 }
 
 func TestVanishedGuestMemoryGivesAnError(t *testing.T) {
-	memory := memoryFile(t, 8192)
-	data, err := unix.Mmap(int(memory.Fd()), 0, 8192, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	page := os.Getpagesize()
+	memory := memoryFile(t, int64(2*page))
+	data, err := unix.Mmap(int(memory.Fd()), 0, 2*page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	check(t, err)
 	defer func() { check(t, unix.Munmap(data)) }()
-	check(t, memory.Truncate(4096))
+	check(t, memory.Truncate(int64(page)))
 	w := newWorker(t, open(t, newFile(t, 1<<20), Options{}))
 	for _, op := range []block.Op{block.OpWrite, block.OpRead} {
-		if err := w.do(transfer(op, 0, data, 4096)); !errors.Is(err, guestmem.ErrFault) {
+		if err := w.do(transfer(op, 0, data[page-4096:page+4096], 4096)); !errors.Is(err, guestmem.ErrFault) {
 			t.Errorf("%v: %v, want ErrFault", op, err)
 		}
 	}

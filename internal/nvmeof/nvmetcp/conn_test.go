@@ -256,11 +256,13 @@ func TestVanishedMemoryFailsOnlyItsCommand(t *testing.T) {
 	const size = 64 << 10
 	fd := must(unix.MemfdCreate("guest", 0))
 	defer unix.Close(fd)
-	if err := unix.Ftruncate(fd, size/2); err != nil {
+	// The file ends with a page, whatever size that has.
+	if err := unix.Ftruncate(fd, size); err != nil {
 		t.Fatal(err)
 	}
-	halfGone := must(unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
-	defer unix.Munmap(halfGone) //nolint:errcheck // test teardown
+	mapping := must(unix.Mmap(fd, 0, 2*size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
+	defer unix.Munmap(mapping) //nolint:errcheck // test teardown
+	halfGone := mapping[size/2:][:size]
 
 	w, _ := connect(t, faketarget.Framing{}, Options{}, patterns)
 	for _, opcode := range []uint8{nvmespec.IORead, nvmespec.IOWrite} {

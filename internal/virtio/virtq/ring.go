@@ -258,8 +258,9 @@ func (r *Ring) Publish() bool {
 	return r.availFlags.load()&availNoInterrupt == 0
 }
 
-// storeUsedHeader is also a full barrier. It logs the whole used ring, which is
-// a page or two.
+// storeUsedHeader also orders every earlier store before every later load of a field.
+// On arm64 a plain load may overtake it. It logs the whole used ring, which is a page
+// or two.
 func (r *Ring) storeUsedHeader() {
 	storePair(r.used, r.usedFlags, r.usedIdx)
 	stored()
