@@ -91,7 +91,8 @@ type environment struct {
 	retry  time.Duration // between attempts to stop a queue pair
 }
 
-var provider = verbs.System
+// provider reads verbs.System at each call, since tests of other packages replace it.
+var provider = func() verbs.Provider { return verbs.System() }
 
 func thisMachine() environment {
 	return environment{
