@@ -48,12 +48,15 @@ func (n network) device(d rdmaclient.DeviceReport) []Finding {
 	if d.NUMANode >= 0 {
 		numa.Detail = fmt.Sprintf("%d, where the VM's memory is best placed too", d.NUMANode)
 	}
-	findings = append(findings, numa, pcie(d))
+	findings = slices.Concat(findings, []Finding{numa, pcie(d)}, limits(d))
 	if d.SelfTestError != "" {
 		findings = append(findings, Finding{Name: "self-test", Level: Warning, Detail: "could not run: " + d.SelfTestError})
 	}
 	for _, v := range d.Modes {
 		findings = append(findings, verdict(v))
+	}
+	if d.ListKeys.Result != "" {
+		findings = append(findings, listKeys(d.ListKeys))
 	}
 	return findings
 }
@@ -109,11 +112,11 @@ func verdict(v rdmaclient.Verdict) Finding {
 		f.Detail += ": " + v.Detail
 	}
 	switch {
-	case v.Result == "works":
+	case v.Result == rdmaclient.Works:
 		f.Level = OK
-	case v.Result == "broken" && v.Name == "bounce":
+	case v.Result == rdmaclient.Broken && v.Name == string(rdmaclient.Bounce):
 		f.Level, f.Cure = Failure, "the device cannot move data at all: update its driver and firmware"
-	case slices.Contains([]string{"broken", "whole pages only"}, v.Result):
+	case v.Result == rdmaclient.Broken, v.Result == rdmaclient.WholePages:
 		f.Level, f.Cure = Warning, "none is needed, since the defaults pass it over; a newer driver may fix it"
 	}
 	return f

@@ -49,11 +49,18 @@ func TestDevicesNamesEachProblemAndNoOther(t *testing.T) {
 		"warning: mode odp":       func(d *report) { d.Modes[1].Result = "whole pages only" },
 		"warning: memory windows": func(d *report) { d.Modes[2].Result = "broken" },
 		"failure: mode bounce":    func(d *report) { d.Modes[0].Result = "broken" },
+
+		"warning: max MRs":           func(d *report) { d.Limits.MaxMRs, d.Limits.MRShare = 4096, 256 },
+		"warning: max windows":       func(d *report) { d.Limits.MaxWindows = 4096 },
+		"warning: max work requests": func(d *report) { d.Limits.MaxWork = 1024 },
+		"warning: max SGEs":          func(d *report) { d.Limits.MaxSGEs = 1 },
+		"warning: list keys":         func(d *report) { d.ListKeys.Result = "broken" },
 	} {
 		d := report{
-			Name: "mlx5_0", PCIeGbps: 126,
-			Ports: []rdmaclient.PortReport{{Number: 1, Active: true, LinkLayer: "Ethernet", MTU: 4096, MaxMTU: 4096, RateGbps: 100}},
-			Modes: []rdmaclient.Verdict{{Name: "bounce", Result: "works"}, {Name: "odp", Result: "works"}, {Name: "window", Result: "works"}},
+			Name: "mlx5_0", PCIeGbps: 126, ListKeys: rdmaclient.Verdict{Result: "works"},
+			Limits: rdmaclient.DeviceLimits{MaxMRs: 1 << 24, MaxWindows: 1 << 24, MaxWork: 6553, MaxSGEs: 30, MRShare: 32768},
+			Ports:  []rdmaclient.PortReport{{Number: 1, Active: true, LinkLayer: "Ethernet", MTU: 4096, MaxMTU: 4096, RateGbps: 100}},
+			Modes:  []rdmaclient.Verdict{{Name: "bounce", Result: "works"}, {Name: "odp", Result: "works"}, {Name: "window", Result: "works"}},
 		}
 		spoil(&d)
 		if got := strings.Join(problems(noNetwork.devices([]report{d}, nil)), ", "); got != want {
