@@ -96,7 +96,7 @@ func (r *run) measureAll(ctx context.Context) error {
 
 func (s *session) measure(o bench.Options) (Measurement, error) {
 	o.Queues, o.Threads, o.Regions, o.Offset, o.Memory = 1, 1, 1, spared, guestMemory
-	o.BlockSize, o.Duration, o.Timeout = max(o.BlockSize, uint64(s.run.volume.BlockSize)), s.run.Duration, patience
+	o.BlockSize, o.Duration, o.Timeout = max(o.BlockSize, uint64(s.run.volume.BlockSize)), s.run.Duration, s.run.patience()
 	load, err := bench.NewLoadThrough(s.attach, o)
 	if err != nil {
 		return Measurement{}, err
@@ -104,6 +104,9 @@ func (s *session) measure(o bench.Options) (Measurement, error) {
 	defer load.Close()
 	// The warm-up registers the buffers, and is kept out of the counters.
 	if err := load.Measure(s.ctx, 0, o.Duration/4); err != nil {
+		return Measurement{}, err
+	}
+	if err := s.await("guest memory to be registered", func() bool { return s.rdma.Status().PendingChunks == 0 }); err != nil {
 		return Measurement{}, err
 	}
 	warmUp, before := load.Take(), s.host.Status()

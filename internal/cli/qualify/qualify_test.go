@@ -46,6 +46,10 @@ type bed struct {
 
 func newBed(t *testing.T, like faketarget.Namespace) *bed {
 	t.Parallel()
+	return newSerialBed(t, like)
+}
+
+func newSerialBed(t *testing.T, like faketarget.Namespace) *bed {
 	like.Size, like.UUID = volumeSize, [16]byte{1}
 	subsystem := faketarget.New("nqn.2026-01.example:scratch")
 	b := &bed{t: t, volume: subsystem.AddNamespace(like), Server: faketarget.Serve(t, subsystem, faketarget.Framing{})}

@@ -27,6 +27,9 @@ func recommend(r *Report, device rdmaclient.DeviceReport) []string {
 			advice = append(advice, fmt.Sprintf("Leave %s out of --reg-modes: on-demand paging is broken on this device (%s).", mode, v.Detail))
 		}
 	}
+	if v := device.ListKeys; v.Result == rdmaclient.Broken {
+		advice = append(advice, fmt.Sprintf("Add --no-list-keys: list keys are broken on this device (%s).", v.Detail))
+	}
 	advice = append(advice, onSpeed(r.Measurements)...)
 	if len(device.Ports) > 0 && device.Transport != "iWARP" && r.PathMTU < device.Ports[0].MTU {
 		advice = append(advice, fmt.Sprintf("Raise the MTU on the way to the target: the path has %d, and this port %d.", r.PathMTU, device.Ports[0].MTU))
@@ -37,18 +40,21 @@ func recommend(r *Report, device rdmaclient.DeviceReport) []string {
 	return advice
 }
 
-// onFailures offers the settings that asked the least of the device and passed.
+// onFailures names the settings that failed, and a way around if the default ones did.
 func onFailures(cases []Case) (advice []string) {
-	fallback := ""
+	onlyListKeys := true
 	for _, c := range cases {
 		if c.Result == Failed {
 			advice = append(advice, fmt.Sprintf("Do not serve a VM with %s.", settingsName(c.Settings)))
-		} else if c.Result == Passed && c.settings.mode == rdmaclient.Bounce && fallback == "" {
-			fallback = c.Settings
+			onlyListKeys = onlyListKeys && c.ListKeys
 		}
 	}
-	if cases[0].Result == Failed && fallback != "" {
-		advice = append(advice, fmt.Sprintf("Until the cause is known, use %s, which passed and copies every byte.", fallback))
+	if len(advice) > 0 && onlyListKeys && slices.ContainsFunc(cases, func(c Case) bool { return c.Result == Passed && c.settings.noListKeys }) {
+		return append(advice, "Add --no-list-keys: only cases with list keys failed.")
+	}
+	bounced := slices.IndexFunc(cases, func(c Case) bool { return c.Result == Passed && c.settings.mode == rdmaclient.Bounce })
+	if cases[0].Result == Failed && bounced >= 0 {
+		advice = append(advice, fmt.Sprintf("Until the cause is known, use %s, which passed and copies every byte.", cases[bounced].Settings))
 	}
 	return advice
 }

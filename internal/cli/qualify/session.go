@@ -26,15 +26,17 @@ import (
 const (
 	// workers is the least with which queues share registrations.
 	workers = 2
-	// patience is for any one thing that the target owes us. It covers a command's
-	// timeout and the fence after it.
-	patience = time.Minute
+	// leastPatience covers a command's timeout and the usual fence after it.
+	leastPatience = time.Minute
 	// grace lets a load that was told to end finish its requests, before its VM hangs up.
 	grace = 2 * time.Second
 
 	pollInterval  = 5 * time.Millisecond
 	watchInterval = 100 * time.Millisecond
 )
+
+// patience is for any one thing that the target owes us.
+func (r *run) patience() time.Duration { return leastPatience + r.NVMe.FenceTime }
 
 // session is the sidecar's stack with one choice of settings. VMs attach to it in turn.
 type session struct {
@@ -151,7 +153,7 @@ func (s *session) attach(o frontend.Options) (*frontend.VM, error) {
 		case <-ended:
 		}
 	})
-	o.Timeout = patience
+	o.Timeout = s.run.patience()
 	vm, err := frontend.Attach(front, o)
 	if err != nil {
 		return nil, err
@@ -172,8 +174,8 @@ func (s *session) await(what string, done func() bool) error {
 	for began := time.Now(); !done(); sleep(s.ctx, pollInterval) {
 		if s.ctx.Err() != nil {
 			return context.Cause(s.ctx)
-		} else if time.Since(began) > patience {
-			return fmt.Errorf("waited %v for %s: %s", patience, what, s.log.lastError())
+		} else if time.Since(began) > s.run.patience() {
+			return fmt.Errorf("waited %v for %s: %s", s.run.patience(), what, s.log.lastError())
 		}
 	}
 	return nil
@@ -183,7 +185,7 @@ func (s *session) await(what string, done func() bool) error {
 // then does the host give the volume up. It does not wait long for a target that is gone.
 func (s *session) settle() (settled bool) {
 	began := time.Now()
-	for reached := began; time.Since(began) < patience && time.Since(reached) < 2*grace; time.Sleep(pollInterval) {
+	for reached := began; time.Since(began) < s.run.patience() && time.Since(reached) < 2*grace; time.Sleep(pollInterval) {
 		status := s.host.Status()
 		if !slices.ContainsFunc(status.Paths, func(p nvme.PathStatus) bool { return p.State == nvme.StateLive }) {
 			continue

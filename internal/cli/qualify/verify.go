@@ -32,6 +32,7 @@ func (r *run) verifyAll(ctx context.Context) error {
 	cases := tcpCases
 	if r.overRDMA() {
 		cases = rdmaCases(r.Modes, hasListKeys(r.device))
+		r.leaveOut("Guest memory on huge pages was not verified.")
 		if len(r.Modes) > 0 {
 			r.leaveOut("The modes that --reg-modes does not name were verified only as far as the default settings use them.")
 		}
@@ -190,7 +191,7 @@ func (s *session) describe(c *Case) {
 	}
 	d, with := rdma.Devices[0], c.settings
 	c.RegMode, c.Protection, c.StalePins, c.Evictions = rdma.RegMode, rdma.Protection, rdma.StalePins, rdma.Evictions
-	c.ListKeys = d.ListKeys
+	c.ListKeys = d.ListKeys && c.RegMode != string(rdmaclient.Bounce)
 	switch {
 	case with.mode != "" && (c.RegMode != string(with.mode) || rdma.Fallbacks > 0):
 		c.Result, c.Detail = RuledOut, s.log.whyNot(with.mode)
