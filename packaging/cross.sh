@@ -31,7 +31,7 @@ private_apt() {
 		Dir::Cache::archives "$1/archives";
 		Dir::State "$1";
 		Dir::State::status "$1/status";
-		${3:+Dir::Etc::sourcelist \"$3\"; Dir::Etc::sourceparts \"-\"; Dir::Etc::preferences \"-\"; Dir::Etc::preferencesparts \"-\";}
+		${3:+Dir::Etc::sourcelist \"$3\"; Dir::Etc::sourceparts \"/dev/null\"; Dir::Etc::preferences \"/dev/null\"; Dir::Etc::preferencesparts \"/dev/null\";}
 	END
 	apt_options=(-qq -c "$1/apt.conf")
 	# One broken third-party source fails the update; the downloads may still work.

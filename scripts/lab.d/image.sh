@@ -6,12 +6,18 @@ image=${cache:?}/image-$(sha256sum <"$recipe" | cut -c1-12)
 
 # debian_mirror prints the mirror that this host's apt uses for Debian itself.
 debian_mirror() {
-	if [[ -n ${VBR_MIRROR-} ]]; then
-		echo "$VBR_MIRROR"
-		return
-	fi
 	# shellcheck disable=SC2016 # apt expands the field.
 	apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' 2>/dev/null | sed -n 1p
+}
+
+# find_mirror sets mirror.
+find_mirror() {
+	mirror=${VBR_MIRROR:-$(debian_mirror || true)}
+	if [[ -z $mirror ]] && command -v apt-get >/dev/null; then
+		as_root apt-get -qq update >&2 || true
+		mirror=$(debian_mirror)
+	fi
+	[[ -n $mirror ]] || die "apt knows no Debian mirror here; set VBR_MIRROR to the URL of one"
 }
 
 # prune_images keeps this image and the one used last, so that moving between
@@ -27,12 +33,7 @@ need_mirror() {
 	[[ $(uname -m) == x86_64 ]] || die "the lab needs an x86-64 host"
 	need_packages mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils zstd
 	command -v mmdebstrap >/dev/null || die "mmdebstrap is missing; install it"
-	mirror=$(debian_mirror || true)
-	if [[ -z $mirror ]] && command -v apt-get >/dev/null; then
-		as_root apt-get -qq update >&2 || true
-		mirror=$(debian_mirror)
-	fi
-	[[ -n $mirror ]] || die "apt knows no Debian mirror here; set VBR_MIRROR to the URL of one"
+	find_mirror
 }
 
 # run_recipe LOG RECIPE ARG... shows the recipe's steps, and the end of its log if it fails.

@@ -56,12 +56,7 @@ unpack_packages() {
 fill_vm_image() {
 	local mirror work=$1/work start=$SECONDS
 	need_packages binutils debian-archive-keyring e2fsprogs kmod xz-utils
-	mirror=$(debian_mirror || true)
-	if [[ -z $mirror ]] && command -v apt-get >/dev/null; then
-		as_root apt-get -qq update >&2 || true
-		mirror=$(debian_mirror)
-	fi
-	[[ -n $mirror ]] || die "apt knows no Debian mirror here; set VBR_MIRROR to the URL of one"
+	find_mirror
 	say "building the $2 image in $cache (once; a few minutes)"
 	umask 022
 	mkdir "$work"
