@@ -28,6 +28,7 @@ type qualifyFlags struct {
 	report           string
 	json             bool
 	duration         time.Duration
+	fenceTime        time.Duration
 	modes            modeList
 	volume           volumeFlags
 	host             hostFlags
@@ -65,6 +66,7 @@ func (f *qualifyFlags) register(fs *pflag.FlagSet) {
 	fs.Var(positiveTime{&f.duration}, "duration", "run each load for `TIME`")
 	fs.Var(&f.modes, "reg-modes", "beside the default settings, verify only the modes in `LIST` (default all)")
 	fs.Lookup("reg-modes").DefValue = ""
+	fs.Var(positiveTime{&f.fenceTime}, "fence-time", "`TIME` in which a lost write may still land (default from the target)")
 	f.volume.registerLockDir(fs)
 	manual.Group(fs, "Connecting", f.host.register)
 	manual.Group(fs, "RDMA device", f.rdma.registerDevice)
@@ -93,6 +95,7 @@ func (f *qualifyFlags) options(args []string) (o qualify.Options, err error) {
 	}
 	o.TCP = f.host.tcpOptions(&f.rdma)
 	o.NVMe, err = f.host.options(commandLogger())
+	o.NVMe.FenceTime = f.fenceTime
 	f.volume.apply(&o.NVMe)
 	return o, err
 }

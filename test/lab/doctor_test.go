@@ -48,6 +48,10 @@ func TestDoctorDescribesTheDeviceAndTheTarget(t *testing.T) {
 	wantFinding(t, r, device, "port 1 MTU", doctor.OK, "4096")
 	wantFinding(t, r, device, "mode direct", doctor.OK, "works")
 	wantFinding(t, r, device, "mode bounce", doctor.OK, "works")
+	wantFinding(t, r, device, "max MRs", doctor.OK, "a sidecar takes at most")
+	wantFinding(t, r, device, "max work requests", doctor.OK, "")
+	wantFinding(t, r, device, "max SGEs", doctor.OK, "")
+	wantFinding(t, r, device, "list keys", doctor.Info, "only mlx5")
 	if rig.Provider() == rig.SoftIWARP {
 		wantFinding(t, r, device, "adapter", doctor.Info, "iWARP")
 		wantFinding(t, r, device, "memory windows", doctor.Info, "unsupported")
