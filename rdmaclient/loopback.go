@@ -151,6 +151,10 @@ func (r *testbed) message(op verbs.Op, key uint32) verbs.SendWR {
 // is in place when that has arrived.
 func (r *testbed) answer(op verbs.Op, work ...verbs.SendWR) (verbs.Completion, error) {
 	err := r.near.Post([]verbs.Receive{{SGE: r.own.sge(r.own.mem[loopbackBytes+page/2:])}}, nil)
+	if err == nil && len(work) > 0 && work[len(work)-1].Op == verbs.OpRead {
+		// A target waits for its reads. On siw, a later send completes before their data is in.
+		work, err = nil, r.run(r.far, work...)
+	}
 	if err == nil {
 		err = r.run(r.far, append(work, r.message(op, r.window.Key))...)
 	}
