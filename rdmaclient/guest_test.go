@@ -12,6 +12,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/zerocopy"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
@@ -51,24 +52,38 @@ func (q recordingQueue) Submit(reqs []*block.Request) {
 	q.Queue.Submit(reqs)
 }
 
-// The guest does the demo's work, on memory that is not pinned yet.
-func TestARealGuestOnEachDriver(t *testing.T) {
+// bootOn starts a real guest on a fake device, with the default settings.
+func bootOn(t *testing.T, driver string) (*rig.Guest, *recorder) {
+	f := newFixtureOn(t, driver)
+	f.machine.Accept, f.env.sweep = newServer().accept, thisMachine().sweep
+	disk := &recorder{Host: f.start(Options{}).openHost(f.client.Dialer("192.0.2.1", 4420), nvme.Options{Subsystem: testNQN, Queues: 1})}
+	return rig.StartGuest(t, rig.GuestOptions{Disks: []string{f.listen(disk, vhostuser.Options{Workers: 1})}, Memory: demoMemory}), disk
+}
+
+func TestZeroCopyShareOfARealGuest(t *testing.T) {
 	for _, driver := range []string{"mlx5", "irdma", "bnxt_re"} {
-		t.Run(driver, func(t *testing.T) {
-			f := newFixtureOn(t, driver)
-			f.machine.Accept, f.env.sweep = newServer().accept, thisMachine().sweep
-			disk := &recorder{Host: f.start(Options{}).openHost(f.client.Dialer("192.0.2.1", 4420), nvme.Options{Subsystem: testNQN, Queues: 1})}
-			guest := rig.StartGuest(t, rig.GuestOptions{Disks: []string{f.listen(disk, vhostuser.Options{Workers: 1})}, Memory: demoMemory})
-			guest.FileSystem("vda")
-			s := disk.Status()
-			t.Logf("%.1f%% of %d bytes zero-copy; copied: %v", zeroCopyShare(s.Counters), s.BytesZeroCopy+s.BytesCopied, s.CopiedByReason)
-			if driver == "mlx5" && s.CopiedByReason["cheaper"]+s.CopiedByReason["unaligned"] > s.BytesZeroCopy/100 || s.Reconnects > 0 {
-				t.Errorf("counters %+v", s.Counters)
-			}
-			if disk.mu.Lock(); *record && driver == "mlx5" {
-				f.must(os.WriteFile(demoShapes, []byte(disk.lines.String()), 0o644))
-			}
-			disk.mu.Unlock()
-		})
+		for _, job := range zerocopy.Jobs {
+			t.Run(driver+"/"+job.Name, func(t *testing.T) {
+				guest, disk := bootOn(t, driver)
+				share := job.Measure(guest, func() nvme.Counters { return disk.Status().Counters })
+				t.Log(share)
+				if driver == "mlx5" && share.Copied["cheaper"]+share.Copied["unaligned"] > 1 || disk.Status().Reconnects > 0 {
+					t.Errorf("status %+v", disk.Status())
+				}
+			})
+		}
+	}
+}
+
+func TestRecordTheDemosGuest(t *testing.T) {
+	if !*record {
+		t.Skip("it rewrites test data; give -record")
+	}
+	guest, disk := bootOn(t, "mlx5")
+	guest.FileSystem("vda")
+	disk.mu.Lock()
+	defer disk.mu.Unlock()
+	if err := os.WriteFile(demoShapes, []byte(disk.lines.String()), 0o644); err != nil {
+		t.Fatal(err)
 	}
 }

@@ -6,7 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
@@ -17,10 +20,16 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
+func needSoftRoCE(t testing.TB) {
+	if rig.RequireLab(t); rig.Provider() != rig.SoftRoCE {
+		t.Skip("only soft-RoCE has memory windows and on-demand paging")
+	}
+}
+
 // labFixture has the test play the target on the lab's real device, since the
 // kernel's target neither misbehaves nor takes several descriptors.
 func labFixture(t testing.TB) *fixture {
-	rig.RequireLab(t)
+	needSoftRoCE(t)
 	f := newFixtureOn(t, "")
 	open := func() (verbs.Device, error) { return verbs.System().Open("rxe0") }
 	dev, err := open()
@@ -47,6 +56,7 @@ func TestLabManyDescriptorsAndLocalRevocation(t *testing.T) {
 // The verdict on ODP must match what the device does to real I/O, whether or not
 // the lab's kernel still has the bug. So this overrules it and looks.
 func TestLabODPVerdictMatchesTheDevice(t *testing.T) {
+	needSoftRoCE(t)
 	fabric := rig.Fabric(t)
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	for _, mtu := range []int{1500, 4200} {
@@ -90,8 +100,39 @@ func TestLabODPVerdictMatchesTheDevice(t *testing.T) {
 	}
 }
 
+// Only the lab has huge pages to spare. The device is a fake, since soft-RoCE fails the self-test.
+func TestLabHugePagesAreFaultedInWhole(t *testing.T) {
+	rig.HugePages(t, 16*mib)
+	for _, broken := range []bool{false, true} {
+		t.Run(fmt.Sprint("broken=", broken), func(t *testing.T) {
+			f := newFixtureOn(t, "mlx5")
+			f.nic.Flaws.HugeODPGarbles = broken
+			l := f.start(only(ODP)).dial()
+			var whole atomic.Bool
+			f.nic.OnRegister = func(_ []byte, access verbs.Access) error {
+				whole.Store(access&verbs.HugePages != 0)
+				return nil
+			}
+			l.read(segment(f.addMemory(4*mib, 0), 0, page), 'a')
+			if whole.Load() {
+				t.Error("small pages got a key for huge ones")
+			}
+			fd, err := unix.MemfdCreate("guest", unix.MFD_CLOEXEC|unix.MFD_HUGETLB)
+			f.must(err)
+			defer unix.Close(fd)
+			f.must(unix.Ftruncate(fd, 4*mib))
+			r := f.region(fd, 0, 4*mib)
+			f.must(f.client.AddMemory(r))
+			l.read(segment(r, 3*mib, page), 'b')
+			if s := f.settle(); whole.Load() == broken || s.RegMode != string(ODP) || broken != (f.logged("4 KiB at a time") == 1) {
+				t.Errorf("a key for huge pages: %v; %+v", whole.Load(), s)
+			}
+		})
+	}
+}
+
 func TestLabProbe(t *testing.T) {
-	rig.RequireLab(t)
+	needSoftRoCE(t)
 	reports, err := Probe(t.Context(), Options{Device: "rxe0"})
 	if err != nil {
 		t.Fatal(err)

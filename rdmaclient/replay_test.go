@@ -17,7 +17,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
-// demoShapes has the reads and writes of the demo's guest. TestARealGuestOnEachDriver records it.
+// demoShapes has the reads and writes of the demo's guest. TestRecordTheDemosGuest records it.
 const (
 	demoShapes = "testdata/demo-guest.txt"
 	demoMemory = 256 * mib

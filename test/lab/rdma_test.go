@@ -44,6 +44,22 @@ func TestRDMATrafficClassIsOnTheWire(t *testing.T) {
 	}
 }
 
+func TestStartSurvivesALostPacket(t *testing.T) {
+	for name, resolved := range map[string]bool{"ARP request": false, "connect request": true} {
+		t.Run(name, func(t *testing.T) {
+			link := rig.NewLink(t)
+			port := rig.NewTarget(t, rig.NamespaceOptions{}).AddPort(rig.RDMA, link.TargetIP)
+			dropped := link.DropNextPacket(resolved)
+			sidecar := rig.StartSidecar(t, "--target", port.URL(), "--rdma-device", link.Device)
+			d := attachMemory(t, sidecar, frontend.MemoryOptions{Size: 8 * units.MiB})
+			d.must(d.vm.Flush())
+			if s, _ := memoryStatus(t, sidecar); !dropped() || s.Reconnects > 0 {
+				t.Errorf("a packet was dropped: %v; %d reconnects", dropped(), s.Reconnects)
+			}
+		})
+	}
+}
+
 func TestRDMADeviceOptions(t *testing.T) {
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	six := target.AddPort(rig.RDMA, rig.IPv6)

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -95,6 +96,19 @@ func TestMemoryIsRegisteredInTheBackground(t *testing.T) {
 	t.Logf("twice the memory takes %.2f times as long", ratios)
 	if ratios[0] > 3 { // quadratic growth would give 4
 		t.Error("the time to register is not linear")
+	}
+}
+
+func TestALockedGuestTakesAFewMRs(t *testing.T) {
+	sidecar := rig.StartSidecar(t, "--target", rig.NewTarget(t, rig.NamespaceOptions{}).URL, "--reg-modes", "locked")
+	kernelCount := func() int {
+		return strings.Count(rig.Run(t, "rdma", "resource", "show", "mr"), fmt.Sprintf(" pid %d ", sidecar.PID()))
+	}
+	d := attachMemory(t, sidecar, frontend.MemoryOptions{Size: 256 * units.MiB})
+	d.must(d.vm.Flush())
+	const queues = 3 // each with an MR for its commands and one for its pool
+	if n, s := kernelCount(), d.rdma(); n != s.Devices[0].MRs || n > 2+2*queues || s.PinnedBytes != 256*units.MiB {
+		t.Errorf("the kernel counts %d MRs: %+v", n, s)
 	}
 }
 

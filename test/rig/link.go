@@ -3,6 +3,7 @@ package rig
 import (
 	"cmp"
 	"fmt"
+	"net"
 	"os"
 	"strings"
 	"sync"
@@ -151,6 +152,25 @@ func (l *Link) Netem(impairment string) {
 			continue
 		}
 		Run(l.t, "tc", append([]string{"qdisc", "replace", "dev", end, "root", "netem"}, strings.Fields(impairment)...)...)
+	}
+}
+
+// DropNextPacket loses the next packet that the sidecar's end sends, and no other.
+// With resolved, that is no ARP request. The result tells whether a packet has been lost.
+func (l *Link) DropNextPacket(resolved bool) (dropped func() bool) {
+	l.t.Helper()
+	writeAttribute(l.t, "/proc/sys/net/ipv6/conf/"+l.Interface+"/disable_ipv6", 1)
+	for i, end := range l.ends {
+		peer, err := net.InterfaceByName(l.ends[1-i])
+		must(l.t, err)
+		if resolved {
+			ip(l.t, "neigh replace %s lladdr %s dev %s", []string{l.TargetIP, l.HostIP}[i], peer.HardwareAddr, end)
+		}
+	}
+	// The model starts in a state that loses everything, and leaves it for good with its first packet.
+	Run(l.t, "tc", "qdisc", "replace", "dev", l.Interface, "root", "netem", "loss", "gemodel", "100%", "0%", "0%", "100%")
+	return func() bool {
+		return strings.Contains(Run(l.t, "tc", "-s", "qdisc", "show", "dev", l.Interface), "dropped 1,")
 	}
 }
 

@@ -40,10 +40,10 @@ func openByName(t *testing.T, name string) *device {
 }
 
 // openOnTheWay returns an endpoint that is ready to connect to an address, and its device.
-func openOnTheWay(t *testing.T, address string) (Endpoint, *device) {
+func openOnTheWay(t *testing.T, address string, port uint16) (Endpoint, *device) {
 	t.Helper()
 	rig.RequireLab(t)
-	e, err := System().Resolve(t.Context(), Route{Destination: netip.AddrPortFrom(netip.MustParseAddr(address), 4420), Timeout: time.Minute})
+	e, err := System().Resolve(t.Context(), Route{Destination: netip.AddrPortFrom(netip.MustParseAddr(address), port), Timeout: time.Minute})
 	labCheck(t, err)
 	dev, err := e.OpenDevice(func(Event) {})
 	labCheck(t, err)
@@ -77,7 +77,7 @@ func readThroughLoopback(t *testing.T, dev *device) {
 func TestLabLoopbackThroughCM(t *testing.T) {
 	for _, address := range []string{rig.IPv4, rig.IPv6} {
 		t.Run("on the way to "+address, func(t *testing.T) {
-			_, dev := openOnTheWay(t, address)
+			_, dev := openOnTheWay(t, address, 4420)
 			readThroughLoopback(t, dev)
 		})
 	}
@@ -111,7 +111,7 @@ func TestLabLoopbackAvoidsPortsThatTCPHolds(t *testing.T) {
 }
 
 func TestLabConnectToNoListenerIsRejected(t *testing.T) {
-	e, dev := openOnTheWay(t, rig.IPv4)
+	e, dev := openOnTheWay(t, rig.IPv4, 4420)
 	_, err := e.Connect(t.Context(), dev, leastQueue, nil, func(error) {})
 	var reject *RejectError
 	if !errors.As(err, &reject) || reject.Reason != RejectNoListener && reject.Reason != -int(unix.ECONNREFUSED) {
@@ -120,7 +120,7 @@ func TestLabConnectToNoListenerIsRejected(t *testing.T) {
 }
 
 func TestLabConnectToSilenceEndsWithItsContext(t *testing.T) {
-	e, dev := openOnTheWay(t, "192.0.2.99") // fabric0 drops what is sent on it.
+	e, dev := openOnTheWay(t, "192.0.2.99", 4420) // fabric0 drops what is sent on it.
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
 	start := time.Now()
