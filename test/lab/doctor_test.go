@@ -74,7 +74,9 @@ func TestDoctorNamesWhatIsWrong(t *testing.T) {
 	}
 	r := doctorReport(t, asUser("8388608"), "--memory", "1G", "--target", target.URL)
 	t.Logf("\n%v", r)
-	wantFinding(t, r, "device "+rig.FabricDevice(), "port 1 MTU", doctor.Info, "ip link set fabric0 mtu 4200")
+	if rig.Provider() == rig.SoftRoCE { // TCP fits iWARP to any MTU
+		wantFinding(t, r, "device "+rig.FabricDevice(), "port 1 MTU", doctor.Info, "ip link set fabric0 mtu 4200")
+	}
 	wantFinding(t, r, r.Findings[len(r.Findings)-1].Subject, "admission", doctor.Failure, "")
 	cure := wantFinding(t, r, "host", "locked memory", doctor.Warning, "LimitMEMLOCK=").Cure
 

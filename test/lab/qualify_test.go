@@ -16,11 +16,10 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/rig"
 )
 
-// TestHardwareGuide runs qualify twice: to read, and to overwrite. The quick form has the
-// smallest volume, and of the modes only the default one and odp.
+// The quick form runs only the guide's last qualify, on the default settings.
 func TestHardwareGuide(t *testing.T) {
 	rig.RequireLab(t)
-	size := int64(rig.Count(2<<20, 8<<20))
+	size := int64(rig.Count(2<<20, 4<<20))
 	target := rig.NewTarget(t, rig.NamespaceOptions{Size: size})
 	before := make([]byte, size)
 	rand.Read(before)
@@ -33,26 +32,25 @@ func TestHardwareGuide(t *testing.T) {
 [ "$1" != qualify ] || set -- "$@" $shorter
 exec %s "$@"`, target.URL, rig.Binary(t)))
 	term.Type(`ip() { command ip "${@/eth2/fabric0}"; }`)
-	shorten := func(modes string) {
-		if !rig.Soak() {
-			term.Type("export shorter='--duration 20ms --fence-time 200ms --reg-modes " + modes + "'")
-		}
-	}
 
 	page := term.Read("docs/hardware.md")
-	wantPrinted(t, page.RunTo("doctor --memory"), "locked memory", "port 1 MTU", "max MRs", "max windows", "max work requests", "max SGEs", "list keys")
-	wantPrinted(t, page.RunTo("doctor --tos"), "ok I/O queue", "No failures")
-
-	shorten("implicit-odp") // which neither provider has
-	output := page.RunTo("qualify")
-	t.Log(output)
-	wantPrinted(t, output, "the default settings: passed", "ruled out --reg-modes implicit-odp", "Passed, for reads only.")
-	if !bytes.Equal(target.Namespace.Read(0, size), before) {
-		t.Fatal("the volume has changed without --overwrite")
+	if rig.Soak() {
+		wantPrinted(t, page.RunTo("doctor --memory"), "locked memory", "port 1 MTU", "max MRs", "max windows", "max work requests", "max SGEs", "list keys")
+		wantPrinted(t, page.RunTo("doctor --tos"), "ok I/O queue", "No failures")
+		wantPrinted(t, page.RunTo("qualify"), "Verifying 12 of 12", "Passed, for reads only.")
+		if !bytes.Equal(target.Namespace.Read(0, size), before) {
+			t.Fatal("the volume has changed without --overwrite")
+		}
+	} else {
+		page.Skip("doctor --memory")
+		page.RunTo("dcb")
+		page.Skip("doctor --tos")
+		page.Skip("qualify")
+		// Neither provider has that mode, so its case is ruled out at no cost.
+		term.Type("url=" + target.URL + "; export shorter='--reg-modes implicit-odp --duration 20ms --fence-time 200ms'")
 	}
 
-	shorten("odp")
-	output = page.RunTo("--overwrite")
+	output := page.RunTo("--overwrite")
 	t.Log(output)
 	wantPrinted(t, output, "Verifying 1 of", "Measuring 1 of", "128 KiB scattered writes", "Passed.")
 	if after := target.Namespace.Read(0, size); bytes.Equal(after, before) || !bytes.Equal(after[:1<<20], before[:1<<20]) {
@@ -68,7 +66,7 @@ func checkQualifyReport(t *testing.T, file string) {
 	if err == nil {
 		err = json.Unmarshal(text, &r)
 	}
-	if err != nil || !r.OK || r.TrafficClass != 106 || len(r.Cases) != rig.Count(3, 12) || len(r.Measurements) < 6 {
+	if err != nil || !r.OK || r.TrafficClass != 106 || len(r.Cases) != rig.Count(2, 12) || len(r.Measurements) < 6 {
 		t.Fatalf("%v: %s", err, text)
 	}
 	roce := rig.Provider() == rig.SoftRoCE

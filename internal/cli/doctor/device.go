@@ -114,9 +114,10 @@ func verdict(v rdmaclient.Verdict) Finding {
 	switch {
 	case v.Result == rdmaclient.Works:
 		f.Level = OK
-	case v.Result == rdmaclient.Broken && v.Name == string(rdmaclient.Bounce):
+	case v.Result == rdmaclient.Unsupported:
+	case v.Name == string(rdmaclient.Bounce):
 		f.Level, f.Cure = Failure, "the device cannot move data at all: update its driver and firmware"
-	case v.Result == rdmaclient.Broken, v.Result == rdmaclient.WholePages:
+	default:
 		f.Level, f.Cure = Warning, "none is needed, since the defaults pass it over; a newer driver may fix it"
 	}
 	return f

@@ -50,6 +50,8 @@ func TestDevicesNamesEachProblemAndNoOther(t *testing.T) {
 		"warning: memory windows": func(d *report) { d.Modes[2].Result = "broken" },
 		"failure: mode bounce":    func(d *report) { d.Modes[0].Result = "broken" },
 
+		"failure: mode bounce, warning: mode odp": func(d *report) { d.Modes[0].Result, d.Modes[1].Result = "whole pages only", "broken" },
+
 		"warning: max MRs":           func(d *report) { d.Limits.MaxMRs, d.Limits.MRShare = 4096, 256 },
 		"warning: max windows":       func(d *report) { d.Limits.MaxWindows = 4096 },
 		"warning: max work requests": func(d *report) { d.Limits.MaxWork = 1024 },

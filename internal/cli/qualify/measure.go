@@ -14,6 +14,9 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/rdmaclient"
 )
 
+// benchMemory holds the buffers of any load, and is soon pinned.
+const benchMemory = 4 * units.MiB
+
 var (
 	oneAtATime = bench.Options{Depth: 1, BlockSize: 4 * units.KiB}
 	// compared are the loads that all settings are measured under. The second is how a
@@ -95,7 +98,7 @@ func (r *run) measureAll(ctx context.Context) error {
 }
 
 func (s *session) measure(o bench.Options) (Measurement, error) {
-	o.Queues, o.Threads, o.Regions, o.Offset, o.Memory = 1, 1, 1, spared, guestMemory
+	o.Queues, o.Threads, o.Regions, o.Offset, o.Memory = 1, 1, 1, spared, benchMemory
 	o.BlockSize, o.Duration, o.Timeout = max(o.BlockSize, uint64(s.run.volume.BlockSize)), s.run.Duration, s.run.patience()
 	load, err := bench.NewLoadThrough(s.attach, o)
 	if err != nil {

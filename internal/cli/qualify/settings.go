@@ -10,7 +10,7 @@ import (
 )
 
 // cacheBudget is a part of the guest's memory, so that the cache has to evict.
-const cacheBudget = guestMemory / 4
+const cacheBudget = guestMemory / 2
 
 // settings are how a session differs from a sidecar with no flags.
 type settings struct {

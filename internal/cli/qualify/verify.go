@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	guestMemory = 32 * units.MiB
+	guestMemory = 16 * units.MiB
 	// largestRequest has more scattered pages than a command's descriptors or a list key take.
 	largestRequest = 256 * units.KiB
 	depth          = 8
