@@ -14,6 +14,7 @@ unit:
 	@scripts/need compiler
 	go test -race $$(go list ./... | grep -v '/nvme$$')
 	go test -race ./nvme -profile spdk
+	for driver in mlx5 irdma bnxt_re; do go test ./rdmaclient -profile $$driver || exit; done
 	go test ./nvme
 	go test ./nvme -run 'TestSimulation$$' -seeds 3000
 

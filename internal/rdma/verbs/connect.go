@@ -39,24 +39,37 @@ func (e *endpoint) connect(ctx context.Context, d *device, size QueueSize, priva
 	if err != nil {
 		return c, err
 	}
-	states := [...]C.struct_ibv_qp_attr{{qp_state: C.IBV_QPS_INIT}, {qp_state: C.IBV_QPS_RTR}, {qp_state: C.IBV_QPS_RTS}}
-	for i := range states {
-		var mask C.int
-		if r, errno := C.rdma_init_qp_attr(e.id, &states[i], &mask); r != 0 {
-			return c, failed("read the connection's parameters", errno)
-		}
-		states[i].min_rnr_timer = C.VBR_RNR_TIMER
-		if err := check("connect the queue pair", C.ibv_modify_qp(e.qp.qp, &states[i], mask)); err != nil {
-			return c, err
-		}
+	if c.Path, err = e.qp.walk(e.id, C.IBV_QPS_RTS); err != nil {
+		return c, err
 	}
 	if r, errno := C.rdma_establish(e.id); r != 0 {
 		return c, failed("confirm the connection", errno)
 	}
-	// These are the connection manager's values. ibv_query_qp on irdma has no GID index.
-	initial, receiving := &states[0], &states[1]
-	path := Path{GIDIndex: int(receiving.ah_attr.grh.sgid_index), MTU: mtuBytes(receiving.path_mtu), PKeyIndex: int(initial.pkey_index)}
-	return Connection{Path: path, Private: accept.private}, nil
+	c.Private = accept.private
+	return c, nil
+}
+
+// walk takes the queue pair through each state up to last, with the connection manager's
+// parameters. It returns the path that those name: ibv_query_qp on irdma has no GID index.
+func (q *queuePair) walk(id *C.struct_rdma_cm_id, last C.enum_ibv_qp_state) (p Path, err error) {
+	for state := C.enum_ibv_qp_state(C.IBV_QPS_INIT); state <= last; state++ {
+		attr := C.struct_ibv_qp_attr{qp_state: state}
+		var mask C.int
+		if r, errno := C.rdma_init_qp_attr(id, &attr, &mask); r != 0 {
+			return p, failed("read the connection's parameters", errno)
+		}
+		attr.min_rnr_timer = C.VBR_RNR_TIMER
+		if err := check("connect the queue pair", C.ibv_modify_qp(q.qp, &attr, mask)); err != nil {
+			return p, err
+		}
+		switch state {
+		case C.IBV_QPS_INIT:
+			p.PKeyIndex = int(attr.pkey_index)
+		case C.IBV_QPS_RTR:
+			p.GIDIndex, p.MTU = int(attr.ah_attr.grh.sgid_index), mtuBytes(attr.path_mtu)
+		}
+	}
+	return p, nil
 }
 
 // connectIWARP leaves the states to the kernel, as iWARP requires. It has no RNR timer.

@@ -69,7 +69,7 @@ func (m *meeting) hold(ctx context.Context, d *device, size QueueSize) (err erro
 	}
 	event, err := m.caller.expect(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
 	if event.kind == C.RDMA_CM_EVENT_CONNECT_RESPONSE { // Other fabrics have a third message.
-		if err = m.near.walk(m.caller.id, C.IBV_QPS_RTS); err == nil {
+		if _, err = m.near.walk(m.caller.id, C.IBV_QPS_RTS); err == nil {
 			if r, errno := C.rdma_establish(m.caller.id); r != 0 {
 				err = failed("confirm the loopback connection", errno)
 			}
@@ -89,7 +89,7 @@ func (m *meeting) call(ctx context.Context, token []byte) (err error) {
 	if err := m.caller.resolve(ctx, Route{Source: to.Addr(), Destination: to, Timeout: 2 * time.Second}); err != nil {
 		return failed("find the way to "+to.Addr().String(), err)
 	}
-	if err := m.near.walk(m.caller.id, C.IBV_QPS_INIT); err != nil {
+	if _, err := m.near.walk(m.caller.id, C.IBV_QPS_INIT); err != nil {
 		return err
 	}
 	data := C.CBytes(token)
@@ -107,7 +107,7 @@ func (m *meeting) answer(ctx context.Context, token []byte) error {
 	if m.accepted = request.id; !bytes.HasPrefix(request.private, token) {
 		return errors.New("a stranger connected to the loopback test")
 	}
-	if err := m.far.walk(m.accepted, C.IBV_QPS_RTS); err != nil {
+	if _, err := m.far.walk(m.accepted, C.IBV_QPS_RTS); err != nil {
 		return err
 	}
 	param := m.far.loopbackParam()
@@ -146,21 +146,6 @@ func (m *meeting) abandon() {
 
 func (q *queuePair) loopbackParam() C.struct_rdma_conn_param {
 	return C.struct_rdma_conn_param{qp_num: q.qp.qp_num, responder_resources: 1, initiator_depth: 1, retry_count: 7, rnr_retry_count: 7}
-}
-
-// walk takes the queue pair through each state up to last, as id would have it.
-func (q *queuePair) walk(id *C.struct_rdma_cm_id, last C.enum_ibv_qp_state) error {
-	for state := C.enum_ibv_qp_state(C.IBV_QPS_INIT); state <= last; state++ {
-		attr := C.struct_ibv_qp_attr{qp_state: state}
-		var mask C.int
-		if r, errno := C.rdma_init_qp_attr(id, &attr, &mask); r != 0 {
-			return failed("connect a loopback queue pair", errno)
-		}
-		if err := check("connect a loopback queue pair", C.ibv_modify_qp(q.qp, &attr, mask)); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // ownEndpoint returns an endpoint that is bound to an address of the device. The GID
