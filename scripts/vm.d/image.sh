@@ -36,20 +36,28 @@ add_kernel() {
 	rm -r kernel tree ./*.deb
 }
 
-# unpack_packages fills root/, and leaves the packages uncompressed, which spares the
-# emulated CPU that work.
+# unpack_packages fills root/, and spares the emulated CPU what work it can. This host's
+# dpkg registers the packages that run no script when they are unpacked. The others stay
+# in archives/, uncompressed.
 unpack_packages() {
 	local deb
-	mkdir root parts
+	mkdir root parts plain
+	echo 2.0 >parts/debian-binary
 	# base-files has the links that lead from /bin and /lib into /usr.
 	for deb in archives/base-files_*.deb archives/*.deb; do
-		dpkg-deb --fsys-tarfile "$deb" >parts/data.tar
 		dpkg-deb --ctrl-tarfile "$deb" >parts/control.tar
-		echo 2.0 >parts/debian-binary
+		if ! tar -tf parts/control.tar ./preinst &>/dev/null; then
+			mv "$deb" plain/
+			continue
+		fi
+		dpkg-deb --fsys-tarfile "$deb" >parts/data.tar
 		tar -xpf parts/data.tar -C root --keep-directory-symlink --no-same-owner
 		rm "$deb"
 		ar qcS "$deb" parts/{debian-binary,control.tar,data.tar}
 	done
+	PATH=$PATH:/usr/sbin:/sbin dpkg --root "$PWD/root" --log /dev/null --no-triggers \
+		--force-architecture,depends,not-root,unsafe-io --unpack plain/*.deb &>output ||
+		die "unpacking the image's packages failed; the log is $PWD/output"
 }
 
 # fill_vm_image DIR ARCH

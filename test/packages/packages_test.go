@@ -82,6 +82,7 @@ func TestPackage(t *testing.T) {
 		}
 	})
 	t.Logf("%s on %s, with pages of %d KiB", filepath.Base(first), runtime.GOARCH, os.Getpagesize()>>10)
+	t.Setenv("VBR_BINARY", program)
 	f.prepare(t)
 	before := systemFiles(t)
 
@@ -190,7 +191,7 @@ func serve(t *testing.T, instance, setting, store string) *disk {
 
 func (d *disk) status() rig.Status {
 	s := rig.NewSidecar(d.t)
-	s.Binary, s.Socket = program, d.socket
+	s.Socket = d.socket
 	return s.Status()
 }
 
