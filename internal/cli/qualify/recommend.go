@@ -49,7 +49,8 @@ func onFailures(cases []Case) (advice []string) {
 			onlyListKeys = onlyListKeys && c.ListKeys
 		}
 	}
-	if len(advice) > 0 && onlyListKeys && slices.ContainsFunc(cases, func(c Case) bool { return c.Result == Passed && c.settings.noListKeys }) {
+	// Each case with list keys has a twin without them, except that of the default settings.
+	if onlyListKeys && slices.ContainsFunc(cases[1:], func(c Case) bool { return c.Result == Failed }) {
 		return append(advice, "Add --no-list-keys: only cases with list keys failed.")
 	}
 	bounced := slices.IndexFunc(cases, func(c Case) bool { return c.Result == Passed && c.settings.mode == rdmaclient.Bounce })

@@ -105,7 +105,7 @@ func TestRecommendations(t *testing.T) {
 		"narrow path": {func(r *Report, d *rdmaclient.DeviceReport) {
 			r.PathMTU, d.Ports = 1024, []rdmaclient.PortReport{{MTU: 4096}}
 		}, usual + " Raise the MTU on the way to the target: the path has 1024, and this port 4096."},
-		"bad defaults": {func(r *Report, _ *rdmaclient.DeviceReport) { r.Cases[0].Result, r.Cases[0].ListKeys = Failed, false }, "Do not serve a VM with the default settings. Until the cause is known, use --reg-modes bounce --protect window, which passed and copies every byte."},
+		"bad defaults": {func(r *Report, _ *rdmaclient.DeviceReport) { r.Cases[0].Result = Failed }, "Do not serve a VM with the default settings. Until the cause is known, use --reg-modes bounce --protect window, which passed and copies every byte."},
 	} {
 		r, d := Report{Cases: passing()}, rdmaclient.DeviceReport{}
 		c.change(&r, &d)
