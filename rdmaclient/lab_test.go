@@ -109,8 +109,10 @@ func TestLabHugePagesAreFaultedInWhole(t *testing.T) {
 			f.nic.Flaws.HugeODPGarbles = broken
 			l := f.start(only(ODP)).dial()
 			var whole atomic.Bool
-			f.nic.OnRegister = func(_ []byte, access verbs.Access) error {
-				whole.Store(access&verbs.HugePages != 0)
+			f.nic.OnRegister = func(mem []byte, access verbs.Access) error {
+				if len(mem) > hugePage { // not the self-test's
+					whole.Store(access&verbs.HugePages != 0)
+				}
 				return nil
 			}
 			l.read(segment(f.addMemory(4*mib, 0), 0, page), 'a')

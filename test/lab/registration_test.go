@@ -101,14 +101,14 @@ func TestMemoryIsRegisteredInTheBackground(t *testing.T) {
 
 func TestALockedGuestTakesAFewMRs(t *testing.T) {
 	sidecar := rig.StartSidecar(t, "--target", rig.NewTarget(t, rig.NamespaceOptions{}).URL, "--reg-modes", "locked")
-	kernelCount := func() int {
-		return strings.Count(rig.Run(t, "rdma", "resource", "show", "mr"), fmt.Sprintf(" pid %d ", sidecar.PID()))
-	}
+	kernelCount := func() int { return strings.Count(rig.Run(t, "rdma", "resource", "show", "mr"), "\n") }
 	d := attachMemory(t, sidecar, frontend.MemoryOptions{Size: 256 * units.MiB})
 	d.must(d.vm.Flush())
-	const queues = 3 // each with an MR for its commands and one for its pool
-	if n, s := kernelCount(), d.rdma(); n != s.Devices[0].MRs || n > 2+2*queues || s.PinnedBytes != 256*units.MiB {
-		t.Errorf("the kernel counts %d MRs: %+v", n, s)
+	s := d.rdma()
+	device := s.Devices[0]
+	// Each queue has an MR for its commands, and one for its pool.
+	if n := kernelCount(); n != device.MRs || n-2*device.Queues != 2 || s.PinnedBytes != 256*units.MiB {
+		t.Errorf("the kernel counts %d MRs: %+v\n%s", n, s, rig.Run(t, "rdma", "resource"))
 	}
 }
 
