@@ -4,7 +4,11 @@ import (
 	"bytes"
 	"errors"
 	"math/rand/v2"
+	"sync/atomic"
 	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
@@ -76,6 +80,30 @@ func TestAListKeyEndsWithItsCommand(t *testing.T) {
 				t.Errorf("a late write gave %v, and the guest has %q", err, segs[0].Data[:4])
 			}
 		})
+	}
+}
+
+func TestCloseWaitsForAListKeyUntilTheDeviceIsGone(t *testing.T) {
+	f := onMLX5(t)
+	f.env.retry = time.Millisecond
+	l := f.start(avoid).dial()
+	pieces := l.resolve(scatteredPages(f.addMemory(2*mib, 0), 2)...)
+	l.send(command(0, nvme.Direct, false, pieces))
+	f.mlx5.DestroyError.Store(int32(unix.EBUSY))
+	var closed atomic.Bool
+	go func() {
+		l.hangUp()
+		closed.Store(true)
+	}()
+	f.eventually("a refusal", func() bool { return f.logged("I/O waits", "list key") > 0 })
+	if closed.Load() {
+		t.Error("the queue closed while its key was open")
+	}
+	f.mlx5.DestroyError.Store(int32(unix.EIO))
+	f.eventually("the queue to close", closed.Load)
+	l.Release(pieces)
+	if f.settle(); f.logged("clean-up failed") > 0 {
+		t.Errorf("log %v", f.logs.All())
 	}
 }
 

@@ -56,9 +56,11 @@ int vbr_mlx5_destroy_key(struct vbr_mlx5 *lib, struct vbr_list_key *key)
 {
 	int err = lib->destroy_mkey(key->mkey);
 
-	if (!err)
-		free(key);
-	return err;
+	// That is the answer of a removed device, for ever. libibverbs takes it for success, but libmlx5 does not.
+	if (err && err != EIO)
+		return err;
+	free(key);
+	return 0;
 }
 
 static void configure(struct vbr_mlx5_qp q, struct vbr_work *in)

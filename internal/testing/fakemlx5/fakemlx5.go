@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
@@ -21,6 +22,8 @@ type Host struct {
 	NoDEVX   bool
 	NoTags   bool // a list key keeps its low byte, as on older kernels
 	WQEBytes int  // the most in one work request
+	// DestroyError, unless 0, is the errno with which destroying a list key fails.
+	DestroyError atomic.Int32
 }
 
 // Wrap puts the library in front of a device of package fakeverbs.
@@ -53,7 +56,7 @@ func (d *device) Loopback(ctx context.Context, p verbs.Path, size verbs.QueueSiz
 	adapter := C.fake_new()
 	adapter.no_devx, adapter.no_tags = C.bool(d.host.NoDEVX), C.bool(d.host.NoTags)
 	adapter.max_wqe_bytes, adapter.max_wqe_blocks = C.uint32_t(cmp.Or(d.host.WQEBytes, 1024)), C.uint32_t(d.Info().MaxListWork*blocksInWork)
-	q := &queuePair{QueuePair: a, adapter: adapter, lists: map[uint32]verbs.ListKey{}, windows: map[uintptr]*C.struct_ibv_mw{}}
+	q := &queuePair{QueuePair: a, host: d.host, adapter: adapter, lists: map[uint32]verbs.ListKey{}, windows: map[uintptr]*C.struct_ibv_mw{}}
 	q.product, q.refusal = d.lib.NewQueue(unsafe.Pointer(&adapter.pd), unsafe.Pointer(&adapter.cq), size)
 	return q, b, nil
 }
@@ -61,6 +64,7 @@ func (d *device) Loopback(ctx context.Context, p verbs.Path, size verbs.QueueSiz
 // queuePair sends through the product's code once it has a list key, as a real one does.
 type queuePair struct {
 	verbs.QueuePair
+	host    *Host
 	adapter *C.struct_fake_adapter
 	product *verbs.MLX5Queue
 	refusal error // why there is none
@@ -133,11 +137,15 @@ func (q *queuePair) decode(r *C.struct_fake_request) verbs.SendWR {
 }
 
 func (q *queuePair) FreeListKey(k verbs.ListKey) error {
-	return errors.Join(q.product.FreeListKey(k), q.QueuePair.FreeListKey(q.lists[k.Key>>8]))
+	q.adapter.destroy_error = C.int(q.host.DestroyError.Load())
+	if err := q.product.FreeListKey(k); err != nil {
+		return err
+	}
+	return q.QueuePair.FreeListKey(q.lists[k.Key>>8])
 }
 
 func (q *queuePair) FreeKeys() (err error) {
-	if q.product != nil {
+	if q.adapter.destroy_error = C.int(q.host.DestroyError.Load()); q.product != nil {
 		err = q.product.FreeListKeys()
 	}
 	if q.adapter.keys != 0 {

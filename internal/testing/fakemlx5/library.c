@@ -252,9 +252,14 @@ static struct mlx5dv_mkey *create_mkey(struct mlx5dv_mkey_init_attr *attr)
 
 static int destroy_mkey(struct mlx5dv_mkey *mkey)
 {
-	((struct fake_mkey *)mkey)->adapter->keys--;
-	free(mkey);
-	return 0;
+	struct fake_adapter *a = ((struct fake_mkey *)mkey)->adapter;
+
+	// EIO comes from a device that is gone, whose keys the kernel has destroyed.
+	if (!a->destroy_error || a->destroy_error == EIO)
+		a->keys--;
+	if (!a->destroy_error)
+		free(mkey);
+	return a->destroy_error;
 }
 
 struct fake_adapter *fake_new(void)

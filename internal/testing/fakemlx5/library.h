@@ -30,6 +30,7 @@ struct fake_adapter {
 
 	// Set by the test.
 	bool no_devx, no_tags;
+	int destroy_error;
 	uint32_t max_wqe_bytes, max_wqe_blocks, next_key;
 
 	uint64_t ops, dv_ops;
