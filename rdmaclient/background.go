@@ -62,7 +62,7 @@ func (c *Client) register(first *chunk, ahead bool) {
 	if first.busy {
 		return
 	}
-	if v := first.view; v.dropped || first.reg.Load() != nil {
+	if v := first.view; v.dropped || first.reg.Load() != nil || first.unplugged() {
 		first.wanted.Store(false)
 	} else {
 		run := v.runFrom(first, ahead)
@@ -75,6 +75,9 @@ func (c *Client) register(first *chunk, ahead bool) {
 		for _, ch := range run {
 			ch.busy = false
 			ch.wanted.Store(false)
+		}
+		if !v.dropped && slices.ContainsFunc(run, (*chunk).unplugged) {
+			c.tidyLater() // a long pin outlasts the tidying that followed its region's removal
 		}
 		c.releaseFile(v.file)
 		c.releaseDevice(v.domain.dev)
@@ -105,7 +108,7 @@ func (c *Client) registerRun(run []*chunk, ahead bool) {
 // worthPreparing tells whether to register a chunk that no request has named.
 // Pinning fills holes, which would make the VM take memory that it has not used.
 func (c *Client) worthPreparing(ch *chunk) (yes bool) {
-	if ch.view.regionOf(ch) == nil {
+	if ch.unplugged() {
 		return false
 	}
 	if mode := ch.view.mode(); mode != Direct && mode != Locked {

@@ -172,6 +172,10 @@ func (c *Client) removeRegion(r *guestmem.Region) {
 	for _, d := range c.domains {
 		d.publish(r, nil)
 	}
+	c.tidyLater()
+}
+
+func (c *Client) tidyLater() {
 	linger := c.env.linger
 	if len(c.regions) == 0 {
 		linger /= 10 // most likely the VM is gone, and the next may need its huge pages

@@ -1,11 +1,15 @@
 package rdmaclient
 
 import (
+	"context"
 	"fmt"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/rdma/verbs"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
@@ -54,6 +58,45 @@ func TestARunIsSplitWhenPartOfItIsUnplugged(t *testing.T) {
 	if n, s := l.guestMRs(), l.client.Status(); n != 1 || s.PinnedBytes != 8*mib || s.RegisteredBytes != 8*mib {
 		t.Errorf("%d MRs: %+v", n, s)
 	}
+}
+
+// A new device pins in the background, so a region can go before its turn, or during it.
+func TestMemoryThatIsUnpluggedBeforeItsPinEndsIsNotKept(t *testing.T) {
+	f := newFixture(t)
+	f.env.linger = time.Millisecond
+	f.start(only(Locked))
+	fd, size := f.memoryFile(int64(maxThreads+2)*minChunk), uint64(minChunk)
+	var regions []*guestmem.Region
+	for i := range uint64(maxThreads + 2) {
+		regions = append(regions, f.region(fd, i*size, size))
+		f.must(f.client.AddMemory(regions[i]))
+	}
+	var pins atomic.Int32
+	stalled, resume := context.WithCancel(t.Context())
+	f.nic.OnRegister = func(mem []byte, _ verbs.Access) error {
+		if isGuests(f.client, mem) {
+			pins.Add(1)
+			<-stalled.Done()
+		}
+		return nil
+	}
+	f.dial()
+	f.eventually("each thread to pin", func() bool { return int(pins.Load()) == maxThreads })
+	for _, r := range regions[1:] {
+		f.client.RemoveMemory(r)
+	}
+	time.Sleep(20 * f.env.linger)
+	resume()
+	f.eventually("one pin to be left", func() bool { return f.settle().PinnedBytes == minChunk })
+	if n := int(pins.Load()); n > maxThreads+1 {
+		t.Errorf("%d pins, which fill the holes of unplugged memory", n)
+	}
+}
+
+func isGuests(c *Client, mem []byte) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.space != nil && verbs.Address(mem)-verbs.Address(c.space.mem) < uint64(len(c.space.mem))
 }
 
 func TestARunIsSplitWhereTheDeviceLimitsAnMRsSize(t *testing.T) {

@@ -214,6 +214,8 @@ func (v *view) drop() {
 	}
 }
 
+func (ch *chunk) unplugged() bool { return ch.view.regionOf(ch) == nil }
+
 func (ch *chunk) index() int { return int(ch.offset >> ch.view.shift) }
 
 func (ch *chunk) size() uint64 { return min(ch.view.chunkSize(), ch.view.file.size-ch.offset) }
