@@ -105,11 +105,12 @@ func TestConnectAsksAgain(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f, second := newFixture(t), make(chan struct{})
 			f.lossy(func(_ context.Context, request int32) error {
-				if request == 1 {
+				switch request {
+				case 1:
 					<-second
 					time.Sleep(20 * time.Millisecond)
 					return tc.first
-				} else if request == 2 {
+				case 2:
 					close(second)
 				}
 				return tc.later
