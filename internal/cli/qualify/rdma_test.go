@@ -1,6 +1,7 @@
 package qualify
 
 import (
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -48,8 +49,11 @@ func wantAdvice(t *testing.T, r Report, text string) {
 	}
 }
 
-func TestEveryModeOfMLX5WithAndWithoutListKeys(t *testing.T) {
-	b := newMLX5Bed(t)
+func TestModesOfMLX5WithAndWithoutListKeys(t *testing.T) {
+	b, cases := newMLX5Bed(t, rdmaclient.Direct, rdmaclient.ODP), 9
+	if os.Getenv("VBR_SOAK") != "" {
+		b.Modes, cases = nil, 21
+	}
 	var lists []int // that the NIC had been given when each case began
 	b.Progress = progressFunc(func(text string) {
 		if strings.HasPrefix(text, "Verifying") || strings.HasPrefix(text, "Measuring 1 ") {
@@ -59,7 +63,7 @@ func TestEveryModeOfMLX5WithAndWithoutListKeys(t *testing.T) {
 	r, err := b.run()
 	t.Logf("\n%v", r)
 	must(t, err)
-	if len(r.Cases) != 21 {
+	if len(r.Cases) != cases {
 		t.Fatalf("%d cases", len(r.Cases))
 	}
 	for i, c := range r.Cases {
