@@ -31,7 +31,7 @@ func TestFailoverDoesNotWaitForWindows(t *testing.T) {
 	l.hangUp()
 	l.Release(pieces)
 
-	f.punch(r, 0, page)
+	f.punchPage(r, 0)
 	f.dial().read(segment(r, 0, page), 'a')
 	if s := f.client.Status(); s.PinnedBytes != 4*mib {
 		t.Errorf("the old pin went before its window: %+v", s)

@@ -59,7 +59,7 @@ func TestWholeSegmentsMoveInPlace(t *testing.T) {
 }
 
 func TestABatchStopsAtASegmentThatCannotMoveWhole(t *testing.T) {
-	const replaced = 100 * page
+	const replaced = 96 * page
 	for name, at := range map[string][2]int{
 		"in two chunks":            {2*mib - page, 2 * page},
 		"a replaced page":          {replaced + 512, 512},
@@ -70,13 +70,13 @@ func TestABatchStopsAtASegmentThatCannotMoveWhole(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			l := newFixture(t).start(only(Locked)).dial()
 			r := l.addMemory(4*mib, 0)
-			l.punch(r, replaced, page)
+			l.punchPage(r, replaced)
 			r.Bytes()[replaced] = 1
 			bad := block.Segment{Data: make([]byte, at[1])}
 			if at[0] >= 0 {
 				bad = segment(r, at[0], at[1])
 			}
-			calls := l.sendWhole(nvme.Direct, segment(r, 0, page), segment(r, replaced+page, page), bad, segment(r, page, page))
+			calls := l.sendWhole(nvme.Direct, segment(r, 0, page), segment(r, replaced+systemPage, page), bad, segment(r, page, page))
 			if held := l.heldPieces(); len(calls) != 2 || held != 2 {
 				t.Errorf("%d commands went out, and %d pieces are held", len(calls), held)
 			}

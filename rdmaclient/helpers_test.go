@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -165,6 +166,13 @@ func (f *fixture) addMemory(size, resident int) *guestmem.Region {
 
 func (f *fixture) punch(r *guestmem.Region, offset, length int64) {
 	f.must(unix.Fallocate(r.FD(), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(r.Offset)+offset, length))
+}
+
+var systemPage = os.Getpagesize()
+
+// punchPage discards the system's page around offset. Punching less would only zero it.
+func (f *fixture) punchPage(r *guestmem.Region, offset int) {
+	f.punch(r, int64(offset-offset%systemPage), int64(systemPage))
 }
 
 func (f *fixture) residentBytes(r *guestmem.Region) int {

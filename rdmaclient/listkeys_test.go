@@ -114,7 +114,7 @@ func TestEveryPageOfAListIsCheckedForAStalePin(t *testing.T) {
 	segs := scatteredPages(r, verbs.MaxListEntries)
 	for i, seg := range segs {
 		l.settle()
-		l.punch(r, int64(seg.Offset), page)
+		l.punchPage(r, int(seg.Offset))
 		pieces := l.resolve(segs...)
 		if pieces[i].Copy != nvme.CopyStale {
 			t.Errorf("page %d was replaced, and moves with reason %v", i, pieces[i].Copy)

@@ -158,11 +158,11 @@ func TestReplacedPageIsCopiedAndPinnedAgain(t *testing.T) {
 		l := newFixture(t).start(Options{Modes: []Mode{mode}}).dial()
 		l.coldCopyTakes(0)
 		r := l.addMemory(4*mib, 4*mib)
-		seg := segment(r, 3*mib+512, 2*page)
+		seg := segment(r, 3*mib+512, 2*systemPage)
 		for round := range 3 {
 			l.read(seg, 'a')
 			l.settle()
-			l.punch(r, 3*mib+2*page, page) // under the last bytes only
+			l.punchPage(r, 3*mib+2*systemPage) // under the last bytes only
 			if reason := l.reasonFor(r, 3*mib); reason != nvme.NoCopy {
 				t.Errorf("%s: an intact neighbour moves with reason %v", mode, reason)
 			}
@@ -184,7 +184,7 @@ func TestStalePinOutlivesItsLastCommand(t *testing.T) {
 	r := l.addMemory(2*mib, 0)
 	pieces := l.resolve(segment(r, 0, page))
 	open := l.send(command(1, nvme.Direct, false, pieces))
-	l.punch(r, mib, page)
+	l.punchPage(r, mib)
 	l.read(segment(r, mib, page), 'n')
 	if s := l.settle(); s.PinnedBytes != 4*mib {
 		t.Errorf("status %+v", s)
@@ -204,11 +204,11 @@ func TestSweepGivesDiscardedMemoryBack(t *testing.T) {
 	f.start(only(Locked)).dial()
 	r := f.addMemory(32*mib, 0)
 	f.client.mu.Lock() // so that no sweep comes between the two
-	f.punch(r, 29*mib, page)
+	f.punchPage(r, 29*mib)
 	f.punch(r, 0, 4*mib)
 	f.client.mu.Unlock()
 	f.eventually("three pins to go", func() bool { return f.client.Status().PinnedBytes == 26*mib })
-	if s, resident := f.settle(), f.residentBytes(r); s.PinnedBytes != 26*mib || resident != 28*mib-page {
+	if s, resident := f.settle(), f.residentBytes(r); s.PinnedBytes != 26*mib || resident != 28*mib-systemPage {
 		t.Errorf("%d bytes are resident: %+v", resident, s)
 	}
 }
@@ -302,7 +302,7 @@ func TestDevicesShareTheBudget(t *testing.T) {
 	first := f.dial()
 	f.machine.Route = func(verbs.Route) (int, error) { return 1, nil }
 	for _, l := range []*link{first, f.dial()} {
-		f.punch(r, 0, page)
+		f.punchPage(r, 0)
 		l.read(segment(r, 0, page), 'a')
 	}
 	if s := f.settle(); len(s.Devices) != 2 || s.Devices[0].RegMode != "direct" || s.Devices[1].RegMode != "odp" {

@@ -117,7 +117,7 @@ func TestMemoryThatIsNeverDiscardedIsPinnedInRunsAroundItsHoles(t *testing.T) {
 	l := newFixture(t).start(Options{NeverDiscarded: true}).dial()
 	r := l.region(l.memoryFile(32*mib), 0, 32*mib)
 	l.must(unix.Madvise(r.Bytes(), unix.MADV_POPULATE_WRITE))
-	l.punch(r, 11*mib, page)
+	l.punchPage(r, 11*mib)
 	l.must(l.client.AddMemory(r))
 	if n, s := l.guestMRs(), l.client.Status(); n != 2 || s.PinnedBytes != 30*mib {
 		t.Errorf("%d MRs: %+v", n, s)
