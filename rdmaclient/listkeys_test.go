@@ -131,6 +131,7 @@ func TestBrokenListKeysAreNoticedAndNoByteIsWrong(t *testing.T) {
 		{func(f *fixture) { f.nic.Flaws.ListsSwapEntries = true }, Broken, "52 pieces under a list key came out wrong"},
 		{func(f *fixture) { f.nic.Flaws.ListsIgnoreOffsets = true }, Broken, "came out wrong"},
 		{func(f *fixture) { f.nic.Flaws.ListsGarbleODP = true }, Broken, "over odp memory"},
+		{func(f *fixture) { f.nic.Flaws.ListsHaveOneRegion = true }, Broken, "the peer refused a key"},
 		{func(f *fixture) { f.nic.Flaws.ListsStayOpen = true }, Broken, "a revoked list key"},
 		{func(f *fixture) { f.nic.Flaws.ListsAnyTag = true }, Broken, "of an earlier command"},
 		{func(f *fixture) { f.nic.Flaws.ListsAnyRights = true }, Broken, "for reading"},

@@ -100,7 +100,13 @@ func (d *domain) faultsHugePages(f *file) bool {
 	if c := d.client; d.hugeODP == nil {
 		t := tester{ctx: context.Background(), dev: d.dev, path: d.path, profile: d.profile, huge: true}
 		var v Verdict
-		c.unlocked(func() { v = t.moveData(ODP) })
+		c.unlocked(func() {
+			if v = t.moveData(ODP); v.Result == Works && t.lists {
+				if err := t.listTest(ODP, (*listbed).exchange); err != nil {
+					v = t.broken(err)
+				}
+			}
+		})
 		if d.hugeODP = new(v.Result == Works); !*d.hugeODP {
 			c.sayOnce(c.log.Info, "the device will fault huge pages in 4 KiB at a time", zap.String("device", d.dev.id.Name), zap.String("reason", v.Detail))
 		}

@@ -48,6 +48,7 @@ type listbed struct {
 	entries *[verbs.MaxListEntries]verbs.SGE
 	spans   []span // of the key, in its order
 	length  int
+	upper   buffer // the subject's second half under an MR of its own, if it is pinned
 }
 
 func (t *tester) listTest(mode Mode, body func(*listbed) error) error {
@@ -57,7 +58,16 @@ func (t *tester) listTest(mode Mode, body func(*listbed) error) error {
 			return fmt.Errorf("%w (%w)", errNoListKey, err)
 		}
 		r.windows, r.window = true, key.Window
-		return body(&listbed{testbed: r, entries: key.Entries})
+		bed := &listbed{testbed: r, entries: key.Entries}
+		if mode.pins() {
+			// A guest's pieces lie in different chunks.
+			bed.upper.mem = r.subject.mem[loopbackBytes/2:]
+			if bed.upper.Region, err = t.dev.Register(bed.upper.mem, t.access()); err != nil {
+				return err
+			}
+			defer t.dev.Deregister(bed.upper.Region) //nolint:errcheck // the test's result matters more
+		}
+		return body(bed)
 	})
 }
 
@@ -77,6 +87,9 @@ func (r *listbed) configure(spans []span, toTarget bool) error {
 	r.spans, r.length = spans, 0
 	for i, s := range spans {
 		r.entries[i] = r.subject.sge(r.subject.mem[s.offset:][:s.length])
+		if r.upper.mem != nil && s.offset >= loopbackBytes/2 {
+			r.entries[i].Key = r.upper.LocalKey
+		}
 		r.length += s.length
 	}
 	r.window.Rotate()

@@ -50,6 +50,9 @@ func (q *queuePair) configure(w *verbs.SendWR) verbs.Status {
 		if g.length += uint64(e.Length); n.Flaws.ListsIgnoreOffsets {
 			g.entries[i].Addr -= e.Addr % page
 		}
+		if n.Flaws.ListsHaveOneRegion {
+			g.entries[i].Key = g.entries[0].Key
+		}
 	}
 	if last := len(g.entries) - 1; n.Flaws.ListsSwapEntries && w.Count == verbs.MaxListEntries {
 		g.entries[last-1], g.entries[last] = g.entries[last], g.entries[last-1]

@@ -70,6 +70,7 @@ type Flaws struct {
 	ListsAnyTag        bool
 	ListsUnbounded     bool // the last entry has no end
 	ListsGarbleODP     bool
+	ListsHaveOneRegion bool // that of the first entry
 }
 
 // Counts is what a NIC has been asked to do.
