@@ -34,22 +34,19 @@ type format struct {
 	zshFolder                         string
 	prepare                           func(t *testing.T)
 	check                             func(t *testing.T)
-	// kept is what a removal leaves beside the operator's files.
-	kept func(path string) bool
+	purge                             string // empty where there is no such step
 }
 
 var formats = map[string]format{
 	"deb": {
-		install: "dpkg --install", upgrade: "dpkg --install", remove: "dpkg --purge",
+		install: "dpkg --install", upgrade: "dpkg --install", remove: "dpkg --remove", purge: "dpkg --purge",
 		version:   "dpkg-query --show --showformat '${Version}'",
 		zshFolder: "vendor-completions", prepare: func(*testing.T) {}, check: checkDeb,
-		kept: func(string) bool { return false },
 	},
 	"rpm": {
 		install: "rpm --install", upgrade: "rpm --upgrade", remove: "rpm --erase",
 		version:   "rpm --query --queryformat '%{VERSION}'",
 		zshFolder: "site-functions", prepare: describeSystemToRPM, check: checkRPM,
-		kept: func(path string) bool { return strings.Contains(path, ".state") },
 	},
 }
 
@@ -105,6 +102,8 @@ func TestPackage(t *testing.T) {
 		t.Errorf("the RDMA disk does not use its fast path: %s", s)
 	}
 
+	const state = records + "stopped.state"
+	shell(t, "touch "+state)
 	processes := "systemctl show --value --property MainPID " + name + "@{file,rdma}"
 	running, version := shell(t, processes), shell(t, f.version+" "+name)
 	shell(t, f.upgrade+` "$VBR_NEXT_PACKAGE"`)
@@ -120,6 +119,10 @@ func TestPackage(t *testing.T) {
 
 	shell(t, f.remove+" "+name)
 	want(t, "what still runs", shell(t, "systemctl list-units --no-legend --state=active,activating '"+name+"*'"), "")
+	shell(t, "ls "+state)
+	if f.purge != "" {
+		shell(t, "ls /etc/systemd/system/*.wants/"+name+"@{file,rdma}.service; "+f.purge+" "+name)
+	}
 	operators := []string{settings + "file.conf", settings + "rdma.conf", image}
 	after := systemFiles(t)
 	for _, path := range slices.Concat(operators, before) {
@@ -128,7 +131,8 @@ func TestPackage(t *testing.T) {
 		}
 	}
 	for _, path := range after {
-		if !slices.Contains(before, path) && !slices.Contains(operators, path) && !f.kept(path) {
+		kept := f.purge == "" && strings.Contains(path, ".state")
+		if !slices.Contains(before, path) && !slices.Contains(operators, path) && !kept {
 			t.Errorf("%s is left", path)
 		}
 	}
