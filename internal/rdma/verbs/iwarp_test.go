@@ -10,6 +10,8 @@ import (
 	"net/netip"
 	"os"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -51,6 +53,26 @@ func openOnTheWay(t *testing.T, address string, port uint16) (Endpoint, *device)
 	return e, dev.(*device)
 }
 
+// removableLink lets the kernel remove the link's devices when the test ends. With siw it
+// waits for this process, in which librdmacm keeps them open.
+func removableLink(t *testing.T) *rig.Link {
+	var removed atomic.Bool
+	var forgetting sync.WaitGroup
+	t.Cleanup(func() {
+		removed.Store(true)
+		forgetting.Wait()
+	})
+	link := rig.NewLink(t)
+	t.Cleanup(func() {
+		forgetting.Go(func() {
+			for ; !removed.Load(); time.Sleep(100 * time.Millisecond) {
+				forgetRemovedDevices()
+			}
+		})
+	})
+	return link
+}
+
 // readThroughLoopback has the end that listened read from the one that called.
 func readThroughLoopback(t *testing.T, dev *device) {
 	t.Helper()
@@ -82,9 +104,9 @@ func TestLabLoopbackThroughCM(t *testing.T) {
 		})
 	}
 	t.Run("by name", func(t *testing.T) { readThroughLoopback(t, openByName(t, rig.FabricDevice())) })
-	t.Run("of a second device", func(t *testing.T) { readThroughLoopback(t, openByName(t, rig.NewLink(t).Device)) })
+	t.Run("of a second device", func(t *testing.T) { readThroughLoopback(t, openByName(t, removableLink(t).Device)) })
 	t.Run("with no address", func(t *testing.T) {
-		link := rig.NewLink(t)
+		link := removableLink(t)
 		rig.Run(t, "ip", "address", "flush", "dev", link.Interface)
 		_, _, err := openByName(t, link.Device).loopbackThroughCM(t.Context(), leastQueue)
 		if err == nil || !strings.Contains(err.Error(), link.Device+" has no IP address") {
