@@ -3,7 +3,7 @@
 COMMIT ?= $(shell git describe --always --dirty --abbrev=12 --exclude='*' 2>/dev/null || echo unknown)
 FUZZTIME ?= 30s
 
-.PHONY: build unit lint e2e test demo bench soak fuzz clean
+.PHONY: build unit unit-profiles lint e2e test demo bench soak fuzz clean
 .NOTPARALLEL:
 
 build:
@@ -13,7 +13,11 @@ build:
 unit:
 	@scripts/need compiler
 	go test -race $$(go list ./... | grep -v '/nvme$$')
-	go test -race ./nvme -profile spdk
+	@# That one run takes as long as all the rest, on one core.
+	go test -race ./nvme -profile spdk & \
+	$(MAKE) --no-print-directory unit-profiles; rest=$$?; wait $$! && exit $$rest
+
+unit-profiles:
 	for driver in mlx5 irdma bnxt_re; do go test ./rdmaclient -profile $$driver || exit; done
 	go test ./nvme
 	go test ./nvme -run 'TestSimulation$$' -seeds 3000

@@ -137,8 +137,8 @@ func TestAnExitWaitsForALateLogReader(t *testing.T) {
 	rig.Eventually(t, "the control socket to close", func() bool { return !rig.Listening(stopped.Socket + control.Suffix) })
 	awaitLines(t, pipe, " ready ")
 
-	failed := rig.NewSidecar(t, "--blk-file", rig.File(t, 1<<20+1), "--serial", strings.Repeat("s", 21))
+	failed := rig.NewSidecar(t, "--blk-file", rig.File(t, 1<<20+1), "--socket-group", "no-such-group")
 	pipe = logToFullPipe(t, failed)
 	failed.Launch()
-	awaitLines(t, pipe, "partial block", "shorten it")
+	awaitLines(t, pipe, "partial block", "there is no group")
 }

@@ -60,7 +60,9 @@ func TestSeveralDisksGuideAndAPIPage(t *testing.T) {
 	api.RunTo("DELETE")
 	api.RunTo("disk events")
 	wantIn(term.Type(`until [ "$(grep -c . events.jsonl)" = 2 ]; do sleep 0.1; done; cat events.jsonl`), `"type":"state","disk":"data"`)
-	if out := term.Type("echo vm1-logs* vm1-scratch* vm1.changes* vm1.permanent*"); strings.Count(out, "*") != 4 {
+	// vm1.changes still names the volumes that the VM is using.
+	if out := term.Type("echo vm1-logs* vm1-scratch* vm1.permanent*; cat vm1.changes"); strings.Count(out, "*") != 3 ||
+		strings.Contains(out, "vm1-logs.sock") || strings.Contains(out, "vm1-scratch.sock") || strings.Contains(out, "null:") {
 		t.Errorf("files are left: %s", out)
 	}
 }

@@ -91,6 +91,7 @@ func TestPackage(t *testing.T) {
 
 // TestLibvirtHook hands what "make install" writes on to test/service.
 func TestLibvirtHook(t *testing.T) {
+	rig.OnlyInSoak(t)
 	staged := rig.Dir(t)
 	rig.Run(t, "env", "PROGRAM="+rig.Binary(t), "DESTDIR="+staged, "PREFIX=/usr", rig.Checkout()+"/packaging/install")
 	t.Setenv("VBR_STAGED", staged)

@@ -49,6 +49,7 @@ func startGuestOnDisks(t *testing.T, disks int) guestOnDisks {
 }
 
 func TestOneSidecarServesAGuestWithEightDisks(t *testing.T) {
+	rig.OnlyInSoak(t)
 	const disks, memoryKiB = 8, 256 << 10
 	var single faultrig.Usage
 	t.Run("one disk", func(t *testing.T) { single = faultrig.UsageOf(t, startGuestOnDisks(t, 1).sidecar) })

@@ -141,6 +141,7 @@ func countingBootSector() []byte {
 }
 
 func TestMigrationGuide(t *testing.T) {
+	rig.OnlyInSoak(t)
 	server := exportVM1(t)
 	if _, err := server.disk.Write(countingBootSector()); err != nil {
 		t.Fatal(err)
@@ -190,6 +191,7 @@ func TestMigrationGuide(t *testing.T) {
 }
 
 func TestUpgradeGuide(t *testing.T) {
+	rig.OnlyInSoak(t)
 	server, term := exportVM1(t), newHypervisor(t, "host-a")
 	install := func(binary string) { term.Type(fmt.Sprintf("ln -sf %s %s/vhost-blk-rdma", binary, term.Bin)) }
 	install(rig.ReleasedBinary(t))
@@ -216,6 +218,7 @@ vhost-blk-rdma --config vm1.conf &`, vm1NQN))
 }
 
 func TestKeyRotationGuide(t *testing.T) {
+	rig.OnlyInSoak(t)
 	server, term := exportVM1(t), newHypervisor(t, "host-a")
 	copyKeys := func() { server.Type("cp " + term.Dir + "/*.key .") }
 	page := term.Read("docs/key-rotation.md")
@@ -243,6 +246,7 @@ func TestKeyRotationGuide(t *testing.T) {
 }
 
 func TestHostRebootGuide(t *testing.T) {
+	rig.OnlyInSoak(t)
 	server, term := exportVM1(t), newHypervisor(t, "host-a")
 	t.Cleanup(func() { os.RemoveAll("/var/lib/vhost-blk-rdma") })
 	// To a sidecar, a reboot is a new boot ID, and the loss of all but its state file.
@@ -287,6 +291,7 @@ id=$(mktemp -p .); cat /proc/sys/kernel/random/uuid > $id; mount --bind $id /pro
 }
 
 func TestFailoverGuide(t *testing.T) {
+	rig.OnlyInSoak(t)
 	addAddress(t, "198.51.100.1")
 	addAddress(t, "198.51.100.2")
 	server := exportVM1(t)

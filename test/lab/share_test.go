@@ -12,9 +12,7 @@ import (
 
 // The shares depend on how fast this machine pins and copies, so only their sum is checked.
 func TestZeroCopyShareOfARealGuest(t *testing.T) {
-	if !rig.Soak() {
-		t.Skip("boots three nested guests; set VBR_SOAK=1")
-	}
+	rig.OnlyInSoak(t)
 	for _, job := range zerocopy.Jobs {
 		t.Run(job.Name, func(t *testing.T) {
 			sidecar := rig.StartSidecar(t, "--target", rig.NewTarget(t, rig.NamespaceOptions{Size: 64 << 20}).URL)

@@ -39,6 +39,14 @@ func RequireLab(t testing.TB) {
 // Soak reports whether the long runs are wanted.
 func Soak() bool { return os.Getenv("VBR_SOAK") != "" }
 
+// OnlyInSoak skips a test that takes too long for CI.
+func OnlyInSoak(t testing.TB) {
+	t.Helper()
+	if !Soak() {
+		t.Skip("this takes minutes; set VBR_SOAK=1")
+	}
+}
+
 // Count picks a number of repetitions.
 func Count(quick, soak int) int {
 	if Soak() {
