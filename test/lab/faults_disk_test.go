@@ -52,7 +52,11 @@ func startFaultRun(t *testing.T, seed uint64, links []*rig.Link, transports []ri
 	}
 	r.Disk = faultrig.Start(t, args...)
 	r.untilMended()
-	r.load = r.StartLoad(loadtest.Load{Seed: seed, Length: size, Depth: 4, MaxSize: 32 << 10})
+	load := loadtest.Load{Seed: seed, Length: size, Depth: 4, MaxSize: 32 << 10}
+	if rig.Provider() == rig.SoftIWARP {
+		load.MaxSize = 4 << 10 // Writes fit in their capsules; docs/lab.md says why, under Limits.
+	}
+	r.load = r.StartLoad(load)
 	// A load that is being abandoned waits for its requests.
 	t.Cleanup(r.mendAfterFailure)
 	r.watcher = r.load.Watch()
