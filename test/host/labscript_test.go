@@ -29,6 +29,7 @@ func startWithInput(t *testing.T, script string, args ...string) (*rig.Process, 
 }
 
 func TestShellInTheLabRunsThePagesFirstDisk(t *testing.T) {
+	rig.OnlyInSoak(t)
 	page, err := os.ReadFile(rig.Checkout() + "/docs/lab.md")
 	if err != nil {
 		t.Fatal(err)

@@ -79,9 +79,10 @@ func TestOneSidecarServesAGuestWithEightDisks(t *testing.T) {
 }
 
 func TestDisksComeAndGoBesideALoadOverRDMA(t *testing.T) {
+	rig.OnlyInSoak(t)
 	steady, passing := rig.NewTarget(t, rig.NamespaceOptions{}), rig.NewTarget(t, rig.NamespaceOptions{})
 	disk := faultrig.Attach(t, rig.StartSections(t, []string{steady.URL}))
 	load := disk.StartLoad(loadtest.Load{Length: 256 << 10, Depth: 2, MaxSize: 8 << 10})
-	disk.AddAndRemove(passing.URL, rig.Count(5, 200))
+	disk.AddAndRemove(passing.URL, 200)
 	load.Finish(steady.Namespace)
 }

@@ -359,6 +359,7 @@ echo tcp > addr_trtype; echo ipv4 > addr_adrfam; echo 192.0.2.1 > addr_traddr; e
 }
 
 func TestOwnershipPage(t *testing.T) {
+	rig.OnlyInSoak(t)
 	exportVM1(t)
 	a, b := newHypervisor(t, "host-a"), newHypervisor(t, "host-b")
 	a.Type("vhost-blk-rdma --socket-path vm1.sock --target " + vm1URL + " &")

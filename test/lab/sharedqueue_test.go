@@ -16,6 +16,7 @@ import (
 // The workers sleep between requests, so a wake-up that is lost stops the load. Name a
 // sidecar that was built with -race in VBR_BINARY to check their locking too.
 func TestWorkersShareAQueueWhenTheTargetGrantsFewer(t *testing.T) {
+	rig.OnlyInSoak(t)
 	for _, c := range []struct {
 		name      string
 		transport rig.Transport
