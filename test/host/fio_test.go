@@ -80,9 +80,7 @@ func TestFioBenchWritesOnlyWhenTold(t *testing.T) {
 }
 
 func TestFioBenchInVMs(t *testing.T) {
-	if !rig.Soak() {
-		t.Skip("boots three VMs; make soak runs it")
-	}
+	rig.OnlyInSoak(t)
 	if rows := fioBench(t, "--guest", "--destroy-data", rig.File(t, 1<<20)); len(rows) != 2 {
 		t.Errorf("in a guest: %+v", rows)
 	}

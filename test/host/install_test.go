@@ -72,9 +72,7 @@ func TestInstallFromAClone(t *testing.T) {
 
 // TestPackage hands the package on to test/service, in a lab that runs systemd.
 func TestPackage(t *testing.T) {
-	if !rig.Soak() {
-		t.Skip("builds nfpm and boots a nested guest; set VBR_SOAK=1")
-	}
+	rig.OnlyInSoak(t)
 	dist, root := rig.Dir(t), t.TempDir()
 	commit := makeInClone(t, dist, "package", "ARCHES=amd64", "FORMATS=deb")
 	files, _ := filepath.Glob(dist + "/*")

@@ -146,9 +146,7 @@ func (l *life) restartAndWaitForQEMU() {
 }
 
 func TestRestartBeforeBootAndWithoutMemorySlots(t *testing.T) {
-	if !rig.Soak() {
-		t.Skip("part of the soak run")
-	}
+	rig.OnlyInSoak(t)
 	onEachQEMU(t, func(t *testing.T, q rig.QEMU) {
 		t.Run("before boot", func(t *testing.T) {
 			l := newLife(t, rig.File(t, lifeDiskSize), rig.GuestOptions{QEMU: q, Paused: true})

@@ -16,9 +16,7 @@ import (
 
 // TestReadmeBuilds runs the README's first block; test/lab runs the others.
 func TestReadmeBuilds(t *testing.T) {
-	if !rig.Soak() {
-		t.Skip("runs the demo; set VBR_SOAK=1")
-	}
+	rig.OnlyInSoak(t)
 	makeProgram, err := exec.LookPath("make")
 	if err != nil {
 		t.Fatal(err)

@@ -20,9 +20,7 @@ import (
 // The guests beside the lab go through every event of a VM's life. This one shows
 // the two in which it matters that a NIC, and not the CPU, writes its memory.
 func TestKillsAndMigrationOverRDMA(t *testing.T) {
-	if !rig.Soak() {
-		t.Skip("part of the soak run")
-	}
+	rig.OnlyInSoak(t)
 	const size = 2 << 20
 	target := rig.NewTarget(t, rig.NamespaceOptions{})
 	start := func(incoming bool) (*rig.Sidecar, *rig.Guest, string) {
