@@ -12,6 +12,7 @@ build:
 
 unit:
 	@scripts/need compiler
+	@scripts/need qemu-utils libnbd-bin
 	go test -race $$(go list ./... | grep -v '/nvme$$')
 	@# That one run takes as long as all the rest, on one core.
 	go test -race ./nvme -profile spdk & \

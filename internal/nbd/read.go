@@ -46,13 +46,13 @@ func (t *transmission) readChunk(ctx context.Context, c chunk) error {
 // A read of several chunks therefore keeps the sender locked while it waits for buffers.
 // It runs alone: another read could hold the last buffer and be waiting for the sender.
 func (t *transmission) readSimple(ctx context.Context, r *request) error {
+	weight := 1
 	if r.length > ChunkSize {
-		t.simpleReads.Lock()
-		defer t.simpleReads.Unlock()
-	} else {
-		t.simpleReads.RLock()
-		defer t.simpleReads.RUnlock()
+		weight = workersPerConnection
 	}
+	t.simpleReads.acquire(weight)
+	defer t.simpleReads.release(weight)
+
 	offset, end := r.offset, r.offset+uint64(r.length)
 	data, release, err := t.borrow(ctx, offset, int(min(end-offset, ChunkSize)))
 	if err != nil {

@@ -20,7 +20,7 @@ type chunk struct {
 
 // receiver cuts a connection's requests into chunks.
 type receiver struct {
-	mu        sync.Mutex
+	mu        mutex
 	agreement *agreement
 	in        io.Reader
 	header    [requestSize]byte

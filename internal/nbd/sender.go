@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -22,7 +21,7 @@ var errStalled = fmt.Errorf("the client has taken no data for %v", StallTimeout)
 
 // sender writes a connection's replies. The caller of any method holds the lock.
 type sender struct {
-	sync.Mutex
+	mutex
 	socket  net.Conn
 	stalled func()
 	err     error // sticky: after half a reply, the client would take any bytes for the rest
@@ -36,7 +35,7 @@ func newSender(socket net.Conn, stalled func()) *sender {
 	if local, ok := socket.(*net.UnixConn); ok { // TCP tunes its own buffer
 		growSendBuffer(local)
 	}
-	return &sender{socket: socket, stalled: stalled}
+	return &sender{mutex: newMutex(), socket: socket, stalled: stalled}
 }
 
 // growSendBuffer lets a whole chunk be sent without waiting for the client. A failure

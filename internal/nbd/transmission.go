@@ -19,12 +19,17 @@ type transmission struct {
 	in     receiver
 	out    *sender
 
-	simpleReads sync.RWMutex // see readSimple
+	simpleReads semaphore // see readSimple
 }
 
 // transmit serves requests until the client disconnects or ctx ends.
 func transmit(ctx context.Context, abort context.CancelCauseFunc, agreed agreement, in io.Reader, out *sender) {
-	t := &transmission{agreement: agreed, in: receiver{agreement: &agreed, in: in}, out: out}
+	t := &transmission{
+		agreement:   agreed,
+		in:          receiver{mu: newMutex(), agreement: &agreed, in: in},
+		out:         out,
+		simpleReads: newSemaphore(workersPerConnection),
+	}
 	t.writer, _ = agreed.export.Device.(Writer)
 	var workers sync.WaitGroup
 	for range workersPerConnection {
