@@ -32,4 +32,8 @@ type Client struct {
 	// Gone tells whether the front end has hung up. It costs one system call, and
 	// any goroutine may call it at any time. It may be nil.
 	Gone func() bool
+	// Lost is called when the device learns that somebody else may have written the disk
+	// since this VM did, and before the VM does any more I/O. It does not block, and any
+	// goroutine may call it at any time. It may be nil.
+	Lost func()
 }

@@ -44,12 +44,17 @@ type claimLoop struct {
 	ownerSeen, rivalSeen instant
 	lock                 hostLock
 	reservationState
+
+	hasHeld bool // the volume, in this process
+	// markRead was sent in this step, or was open at the end of the last, which lastRead has.
+	markRead, lastRead *controlCommand
 }
 
 func (k *claimLoop) run() {
 	h := k.host
 	defer k.lock.close()
 	for next, steps := never, 0; k.await(next); {
+		k.markRead, k.lastRead = nil, k.markRead
 		wait, err := k.step()
 		switch {
 		case errors.Is(err, errOutdated), errors.Is(err, errLost), hasStatus(err, spec.StatusReserved):
@@ -170,16 +175,19 @@ func (k *claimLoop) hold(id registrantID, persistent bool) (time.Duration, error
 	if err := k.writeNote(true); err != nil {
 		return 0, err
 	}
-	if k.claim.State == claimWaiting && !k.unknownClient && k.host.fenced() {
+	if k.claim.State == claimWaiting && !k.unknownClient && k.host.Fenced() {
 		// Fences hold only writes, but a new VM must not read a block that may still change.
 		return pollPeriod, k.wait("", "writes of the volume's last VM may still land; waiting until its fences have ended")
+	}
+	if unmarked, err := k.checkMark(); !unmarked {
+		return pollPeriod, err
 	}
 	owned := k.claim.restart(claimOwned)
 	owned.Key, owned.Persistent, owned.TookOver = id, persistent, k.claim.TookOver
 	if err := k.store(owned); err != nil {
 		return 0, err
 	}
-	if !k.held {
+	if k.hasHeld = true; !k.held {
 		level := zap.DebugLevel
 		if k.problem != "" {
 			level = zap.InfoLevel
@@ -236,12 +244,19 @@ func (k *claimLoop) lose(taker string, grant key) error {
 	if !k.running {
 		k.log.Info("the volume has passed to another writer, as it does in a migration", zap.String("other", taker))
 	}
+	k.reportLoss()
 	lost := k.claim.restart(claimLost)
 	lost.Taker, lost.Grant = taker, grant
 	if err := k.update(func(o *ownership) { o.held = false }); err != nil {
 		return err
 	}
 	return k.store(lost)
+}
+
+func (k *claimLoop) reportLoss() {
+	if k.client.Lost != nil {
+		k.client.Lost()
+	}
 }
 
 func (k *claimLoop) explainLoss() {
@@ -255,5 +270,6 @@ func (k *claimLoop) explainLoss() {
 // acceptGrant lets the VM start afresh, on the operator's word.
 func (k *claimLoop) acceptGrant() error {
 	k.log.Warn("'volume take' has given the volume to this host")
+	k.reportLoss()
 	return k.store(k.claim.restart(claimWaiting))
 }

@@ -119,7 +119,7 @@ func (k *claimLoop) leaveLock() time.Duration {
 		return never
 	case l.used && !settled:
 		return pollPeriod
-	case l.used && !k.reserving && h.fenced():
+	case l.used && !k.reserving && h.Fenced():
 		// The target is out of reach. The note stays, so that the next VM fences too.
 	case l.used:
 		if err := k.writeNote(false); err != nil {

@@ -409,7 +409,7 @@ func (s *reservationStep) relinquish() (time.Duration, error) {
 	switch {
 	case s.key != 0 && s.claim.Key != 0 && s.key.role() != s.role() && s.claimStands():
 		return 0, s.replaceKey(s.key)
-	case s.holds && s.host.fenced():
+	case s.holds && s.host.Fenced():
 		// Whoever wants the volume now has to preempt us, and so fences or drains too.
 		return pollPeriod, nil
 	case s.key != 0 && s.claim.State == claimLost && s.key.role() == roleWaiting && s.reset():

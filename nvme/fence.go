@@ -102,8 +102,8 @@ func (h *Host) pruneFences(now instant) {
 	h.recordStale = h.recordStale || len(h.fences) < before
 }
 
-// fenced tells whether a write of unknown fate may still land.
-func (h *Host) fenced() bool {
+// Fenced tells whether a write of unknown fate may still land.
+func (h *Host) Fenced() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	now := h.sys.Now()

@@ -202,7 +202,7 @@ func (h *Host) problems() error {
 
 // Ready waits until the disk is known, from a path or from the state file. Only after
 // [Options.ConnectLater] is there anything to wait for, and until then only Status,
-// Close and the methods that change paths may be called.
+// Close and the methods that change paths may be called. It refuses a marked volume.
 func (h *Host) Ready(ctx context.Context) error {
 	var problems error
 	err := h.waitFor(ctx, func() instant {
@@ -216,7 +216,10 @@ func (h *Host) Ready(ctx context.Context) error {
 		}
 		return recall
 	})
-	return errors.Join(err, problems)
+	if err = errors.Join(err, problems); err != nil || h.AcceptMarked {
+		return err
+	}
+	return h.checkMark(ctx)
 }
 
 // waitFor sleeps until the time that due returns. It asks again, under h.mu, after

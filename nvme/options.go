@@ -76,6 +76,9 @@ type Options struct {
 	Name string
 	// ReadOnly refuses writes, so the volume is not taken.
 	ReadOnly bool
+	// AcceptMarked is for a program that is about to fill the volume. It can take the volume
+	// once even if a move or an import has marked that as not to be served.
+	AcceptMarked bool
 
 	// HostNQN and HostID default to nvme-cli's, from /etc/nvme, and else to
 	// names made from the machine's ID.

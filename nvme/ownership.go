@@ -1,7 +1,9 @@
 package nvme
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -217,6 +219,22 @@ func (h *Host) Stop() {
 		h.Logger.Warn("the next process will take this one for crashed", zap.Error(err))
 	}
 	h.awaitAnswer(number, h.sys.Now()+stopPatience)
+}
+
+// Confirm waits until a fresh look at the lock and the reservation shows that the running
+// VM has the volume. If ctx ends first, the error says what is in the way.
+func (h *Host) Confirm(ctx context.Context) error {
+	var check uint64
+	h.change(func() { h.own.checks++; check = h.own.checks })
+	var problem string
+	err := h.waitFor(ctx, func() instant {
+		problem = h.own.problem
+		return when(h.own.held && h.own.checked >= check)
+	})
+	if err != nil {
+		return errors.New(cmp.Or(problem, "the target does not confirm who has the volume; check the disk's paths"))
+	}
+	return nil
 }
 
 // leave is the part of Close that needs the paths.

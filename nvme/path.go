@@ -36,6 +36,7 @@ type path struct {
 	problem    error       // why the last controller or attempt failed
 	downSince  instant
 	tried      bool    // the first attempt has ended
+	looked     bool    // lookForOwn has run
 	connects   uint64  // that succeeded
 	probation  instant // until then it ranks last, because I/O hung on it
 	leftCached bool    // a controller of it was lost with writes unflushed

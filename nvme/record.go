@@ -217,6 +217,17 @@ func (h *Host) saveUnless(current func(stored record) bool) error {
 	return h.save(func() {})
 }
 
+// RenameStateFile moves the state file over another, which no process may be using.
+func (h *Host) RenameStateFile(path string) error {
+	h.storing.Lock()
+	defer h.storing.Unlock()
+	if err := os.Rename(h.StateFile, path); err != nil {
+		return err
+	}
+	h.StateFile = path
+	return h.store(h.stored) // which syncs the folder
+}
+
 // store needs h.storing.
 func (h *Host) store(s record) error {
 	data, err := json.Marshal(s)

@@ -158,7 +158,7 @@ func (s *scenario) freeze(p *process) {
 
 // freeSocket finds a place for a VM that starts uncoordinated with those of a machine.
 func (s *scenario) freeSocket(near *machine) *socket {
-	if at := s.rebooted; at != nil && (at.life == nil || at.life.host == nil || at.life.host.fenced()) {
+	if at := s.rebooted; at != nil && (at.life == nil || at.life.host == nil || at.life.host.Fenced()) {
 		return s.anySocket(func(other *socket) bool { return other == at && at.vm == nil })
 	}
 	return s.anySocket(func(at *socket) bool { return at.vm == nil && (at.machine == near || s.kind.reservations && s.rivals) })
@@ -236,7 +236,7 @@ func (s *scenario) migrate(from *socket) {
 		// Without reservations, nothing tells another host of a rival, or of a fence that
 		// could not be confirmed because the target was out of reach.
 		alone := s.anySocket(func(at *socket) bool {
-			return at.vm != nil && at != from || at.life != nil && at.life.host != nil && at.life.host.fenced()
+			return at.vm != nil && at != from || at.life != nil && at.life.host != nil && at.life.host.Fenced()
 		}) == nil
 		to := s.anySocket(func(at *socket) bool {
 			return at.vm == nil && (s.kind.reservations || alone || at.machine == from.machine)

@@ -236,7 +236,16 @@ func (p *path) lookForOwn() {
 		}
 		return nil
 	})
+	// After a crash all paths start at once, and this one could take another's old number.
+	if h.change(func() { p.looked = true }); len(watches) > 0 {
+		_ = h.waitOn(context.Background(), p.sleeper, func() instant {
+			return min(h.started+lookTime, when(h.closing || !slices.ContainsFunc(h.paths, func(other *path) bool { return !other.looked })))
+		})
+	}
 }
+
+// lookTime is how long a new process lets its slower paths catch up.
+const lookTime = 250 * time.Millisecond
 
 // livePath prefers the controller's own. It needs h.mu.
 func (h *Host) livePath(ref controllerRef) (best *path) {
@@ -261,6 +270,9 @@ func (h *Host) watchLoop(s sleeper) {
 			}
 			if last := watches[len(watches)-1]; last != newest {
 				newest, next, period = last, 0, firstPeriod
+			}
+			if slices.ContainsFunc(h.paths, func(p *path) bool { return !p.tried }) {
+				return max(next, h.started+lookTime) // a controller that is being set up looks like one that lingers
 			}
 			return next
 		})

@@ -114,7 +114,9 @@ func TestAHeldFlushDoesNotHideAHeldWrite(t *testing.T) {
 	n, old := b.boot("a"), filled(0, 'o')
 	land, conns, flush := n.strand(old), n.links[0].conns, spec.Admin(spec.IOFlush, 1)
 	control := conns[slices.IndexFunc(conns, func(c *simConn) bool {
-		return slices.ContainsFunc(c.pending, func(a *arrival) bool { return a.entry.Opcode() == spec.IOReservationReport })
+		return c.control && c.queue.ID() != 0 && slices.ContainsFunc(c.pending, func(a *arrival) bool {
+			return a.entry.Opcode() == spec.IOReservationReport || a.entry.Opcode() == spec.IORead
+		})
 	})].queue
 	_ = control.Admit(&flush)
 	n.links[0].cut()

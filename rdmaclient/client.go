@@ -51,6 +51,7 @@ type Client struct {
 	testable map[string]bool // names of devices on which the self-test has run
 	domains  []*domain
 	regions  map[*guestmem.Region]*file
+	repeats  map[*guestmem.Region]int // calls of AddMemory after the first
 	files    []*file
 	space    *space
 	said     map[string]bool // log lines that are not repeated
@@ -112,7 +113,7 @@ func newClient(opts Options, env environment) (*Client, error) {
 	opts = opts.withDefaults()
 	c := &Client{
 		opts: opts, modes: opts.order(), log: opts.Logger, env: env,
-		devices: map[verbs.DeviceID]*device{}, regions: map[*guestmem.Region]*file{},
+		devices: map[verbs.DeviceID]*device{}, regions: map[*guestmem.Region]*file{}, repeats: map[*guestmem.Region]int{},
 		said: map[string]bool{}, testable: map[string]bool{},
 	}
 	c.changed.L = &c.mu
@@ -123,12 +124,17 @@ func newClient(opts Options, env environment) (*Client, error) {
 var errClosed = errors.New("the RDMA transport is closed")
 
 // AddMemory makes a region ready for I/O. It waits for pinning only in the mode
-// Locked, and fails if no mode suits the memory.
+// Locked, and fails if no mode suits the memory. Several disks may add one region,
+// which stays until each has removed it.
 func (c *Client) AddMemory(r *guestmem.Region) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
 		return errClosed
+	}
+	if c.regions[r] != nil {
+		c.repeats[r]++
+		return nil
 	}
 	f, err := c.fileOf(r)
 	if err != nil {
@@ -159,6 +165,11 @@ func (c *Client) AddMemory(r *guestmem.Region) error {
 func (c *Client) RemoveMemory(r *guestmem.Region) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.repeats[r] > 0 {
+		c.repeats[r]--
+		return
+	}
+	delete(c.repeats, r)
 	c.removeRegion(r)
 }
 

@@ -48,10 +48,13 @@ func rootCommand() *cobra.Command {
 		doctorCommand(),
 		discoverCommand(),
 		volumeCommand(),
+		importCommand(),
+		exportCommand(),
+		moveCommand(),
 		benchCommand(),
 		qualifyCommand(),
 	)
-	root.AddCommand(diskCommand())
+	root.AddCommand(backupCommand(), checkpointCommand(), diskCommand())
 	root.SilenceErrors, root.SilenceUsage, root.DisableAutoGenTag = true, true, true
 	root.SetFlagErrorFunc(flagError)
 	addHelp(root)

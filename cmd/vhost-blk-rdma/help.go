@@ -27,7 +27,7 @@ var topics = []topic{
 		{"0", "Success. For status: every disk is healthy."},
 		{"1", "A failure, with one line that names the cause. For status: a disk cannot serve, its VM waits for the volume, or its sidecar does not answer. For doctor and qualify: a check failed."},
 		{"2", "Wrong usage: a bad flag, argument or setting. A crash never gives this code: it ends with SIGABRT."},
-		{"3", "For status only: every disk serves, but one has a path down."},
+		{"3", "For status: every disk serves, but one has a path down. For backup begin: the checkpoint of --since is broken or missing, so take a full backup."},
 	}},
 	{"Environment", "Variable", []item{
 		{settings.Prefix + "*", "Any flag of serve: " + settings.Variable("log-level") + " for --log-level. Spaces separate the values of a flag that can be repeated."},
@@ -44,6 +44,9 @@ var topics = []topic{
 		{"DIR/NAME" + sidecar.PermanentSuffix, "The changes that were made permanent. With --state-dir, it lies there."},
 		{"SOCKET.vm", "Names the attached VM, so that the next process notices if it does not reconnect."},
 		{"SOCKET.state", "The disk's state file, kept for the next process. With --state-dir, a link to it."},
+		{"SOCKET.move", "The record of the disk's moves. It lies beside the state file."},
+		{"SOCKET.checkpoints", "A folder with the disk's changed-block maps."},
+		{"SOCKET" + control.NBDSuffix, "The NBD socket, while a backup runs. Only its owner and root can use it."},
 		{"/var/lib/" + program + "/NAME.state", "The service's state file."},
 	}},
 }

@@ -56,6 +56,9 @@ func (c configuration) Load() (o sidecar.Options, err error) {
 	if o, err = f.sidecarOptions(); err != nil {
 		return o, err
 	}
+	if file := fs.Lookup(settings.FileFlag).Value.String(); file != "" {
+		o.SettingsFile, _ = filepath.Abs(file)
+	}
 	o.ParseDisk = func(name string, values control.Settings) sidecar.DiskSpec {
 		return c.parseSection(source, settings.NewSection(name, convertValues[[]string](values)))
 	}

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"strings"
 
@@ -68,7 +67,7 @@ func (f *volumeCommandFlags) run(ctx context.Context, args []string) error {
 	defer client.Close()
 
 	// A path is chosen by looking, so that a refusal to change the volume is final.
-	path, before, err := inspectAlongAny(ctx, transports, urls, opts)
+	path, before, err := transports.Inspect(ctx, urls, opts)
 	after := before
 	switch {
 	case err != nil:
@@ -112,21 +111,4 @@ func (f *volumeCommandFlags) parse(args []string) (verb string, urls []nvmeof.UR
 		return "", nil, usage.Errorf("name the volume with --target URL; %s discover --by-id lists a target's", program)
 	}
 	return verb, urls, nil
-}
-
-// inspectAlongAny returns the first path that answers.
-func inspectAlongAny(ctx context.Context, transports nvmeof.Transports, urls []nvmeof.URL, opts nvme.Options) (nvmeof.URL, nvme.VolumeStatus, error) {
-	var failures error
-	for _, u := range urls {
-		status, err := nvme.InspectVolume(ctx, transports.Dialer(u), opts)
-		if err == nil {
-			u.NamespaceID, u.Volume = opts.NamespaceID, opts.Volume
-			return u, status, nil
-		}
-		if len(urls) > 1 {
-			err = fmt.Errorf("%s %s: %w", u.Transport, u.Address(), err)
-		}
-		failures = errors.Join(failures, err)
-	}
-	return nvmeof.URL{}, nvme.VolumeStatus{}, failures
 }

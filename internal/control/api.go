@@ -33,6 +33,8 @@ type Sidecar interface {
 	Update(name string, change Change) error
 	// Remove returns once the disk has stopped, or ctx has ended.
 	Remove(ctx context.Context, name string, how Removal) error
+
+	Jobs
 }
 
 // API serves the routes under /v1/, for all the control sockets of a sidecar.
@@ -63,8 +65,10 @@ func NewAPI(sidecar Sidecar) *API {
 	return a
 }
 
-func (a *API) routes() map[string]func(http.ResponseWriter, *http.Request) error {
-	return map[string]func(http.ResponseWriter, *http.Request) error{
+type route func(http.ResponseWriter, *http.Request) error
+
+func (a *API) routes() map[string]route {
+	return map[string]route{
 		"GET /v1/openapi.yaml":    getOpenAPI,
 		"GET /v1/sidecar":         a.getSidecar,
 		"PATCH /v1/sidecar":       a.patchSidecar,
@@ -74,6 +78,14 @@ func (a *API) routes() map[string]func(http.ResponseWriter, *http.Request) error
 		"PATCH /v1/disks/{name}":  a.patchDisk,
 		"DELETE /v1/disks/{name}": a.deleteDisk,
 		"GET /v1/events":          a.getEvents,
+
+		"GET /v1/jobs":         a.getJobs,
+		"GET /v1/jobs/{id}":    a.onJob(getJob),
+		"PUT /v1/jobs/{id}":    a.onJob(a.putJob),
+		"PATCH /v1/jobs/{id}":  a.onJob(a.patchJob),
+		"DELETE /v1/jobs/{id}": a.onJob(a.deleteJob),
+
+		"DELETE /v1/disks/{name}/checkpoints/{checkpoint}": a.deleteCheckpoint,
 	}
 }
 

@@ -34,6 +34,12 @@ func (c *Client) Disks(ctx context.Context) (disks []DiskInfo, err error) {
 	return disks, err
 }
 
+// Disk describes one.
+func (c *Client) Disk(ctx context.Context, name string) (info DiskInfo, err error) {
+	err = c.callAPI(ctx, http.MethodGet, diskRoute(name), nil, &info)
+	return info, err
+}
+
 // Add adds a disk, and waits until it has started.
 func (c *Client) Add(ctx context.Context, name string, disk NewDisk) (info DiskInfo, err error) {
 	err = c.callUntilDone(ctx, http.MethodPut, diskRoute(name), disk, &info)
@@ -71,10 +77,10 @@ func (c *Client) Events(ctx context.Context, each func(Event) error) error {
 	return err
 }
 
-// diskRoute escapes dots too, or the name .. would lead to another route.
-func diskRoute(name string) string {
-	return "/v1/disks/" + strings.ReplaceAll(url.PathEscape(name), ".", "%2E")
-}
+func diskRoute(name string) string { return "/v1/disks/" + escape(name) }
+
+// escape takes dots too, or the name .. would lead to another route.
+func escape(name string) string { return strings.ReplaceAll(url.PathEscape(name), ".", "%2E") }
 
 // callUntilDone repeats a call for as long as its work is under way.
 func (c *Client) callUntilDone(ctx context.Context, method, path string, body, answer any) error {

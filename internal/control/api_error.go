@@ -13,15 +13,17 @@ type Code string
 // The codes.
 const (
 	CodeBadRequest  Code = "bad_request"  // the route, the method or the JSON is wrong
-	CodeNotFound    Code = "not_found"    // no disk has that name
+	CodeNotFound    Code = "not_found"    // no disk or job has that name
 	CodeInvalid     Code = "invalid"      // a setting or a change is wrong
-	CodeConflict    Code = "conflict"     // another disk has the name or the socket
+	CodeConflict    Code = "conflict"     // another disk has the name or the socket, or another job has the disk
 	CodeTooMany     Code = "too_many"     // the sidecar has all the disks that it can
 	CodeInUse       Code = "in_use"       // a VM is attached
 	CodeUnreachable Code = "unreachable"  // no path to the target connects
-	CodeStartFailed Code = "start_failed" // the disk cannot start for another reason
+	CodeStartFailed Code = "start_failed" // the disk or job cannot start for another reason
 	CodeBusy        Code = "busy"         // something is still under way, or the sidecar is exiting
 	CodeNotStored   Code = "not_stored"   // the change would not survive a crash
+	// CodeNoCheckpoint says that an incremental backup is impossible, and a full one is needed.
+	CodeNoCheckpoint Code = "no_checkpoint"
 )
 
 // codes has each code's HTTP status, and whether the same call may succeed later.
@@ -29,16 +31,17 @@ var codes = map[Code]struct {
 	status int
 	retry  bool
 }{
-	CodeBadRequest:  {http.StatusBadRequest, false},
-	CodeNotFound:    {http.StatusNotFound, false},
-	CodeInvalid:     {http.StatusUnprocessableEntity, false},
-	CodeConflict:    {http.StatusConflict, false},
-	CodeTooMany:     {http.StatusConflict, false},
-	CodeInUse:       {http.StatusConflict, true},
-	CodeUnreachable: {http.StatusBadGateway, true},
-	CodeStartFailed: {http.StatusUnprocessableEntity, false},
-	CodeBusy:        {http.StatusServiceUnavailable, true},
-	CodeNotStored:   {http.StatusInternalServerError, true},
+	CodeBadRequest:   {http.StatusBadRequest, false},
+	CodeNotFound:     {http.StatusNotFound, false},
+	CodeInvalid:      {http.StatusUnprocessableEntity, false},
+	CodeConflict:     {http.StatusConflict, false},
+	CodeTooMany:      {http.StatusConflict, false},
+	CodeInUse:        {http.StatusConflict, true},
+	CodeUnreachable:  {http.StatusBadGateway, true},
+	CodeStartFailed:  {http.StatusUnprocessableEntity, false},
+	CodeBusy:         {http.StatusServiceUnavailable, true},
+	CodeNoCheckpoint: {http.StatusConflict, false},
+	CodeNotStored:    {http.StatusInternalServerError, true},
 }
 
 // Error is a call's failure, as the API reports it.

@@ -17,12 +17,21 @@ const (
 )
 
 // Publish tells every stream that a disk was added, changed or removed. It never blocks.
-func (a *API) Publish(kind, disk string) {
+func (a *API) Publish(kind, disk string) { a.publish(Event{Time: time.Now(), Type: kind, Disk: disk}) }
+
+// PublishJob is Publish for each of a job's disks.
+func (a *API) PublishJob(job Job) {
+	for _, disk := range job.Disks {
+		a.publish(Event{Time: time.Now(), Type: EventJob, Disk: disk, Job: &job})
+	}
+}
+
+func (a *API) publish(event Event) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for stream := range a.streams {
 		select {
-		case stream <- Event{Time: time.Now(), Type: kind, Disk: disk}:
+		case stream <- event:
 		default: // ending it shows the reader that it has missed something
 			delete(a.streams, stream)
 			close(stream)
@@ -61,7 +70,7 @@ func (a *API) getEvents(w http.ResponseWriter, r *http.Request) error {
 			if !open {
 				return nil
 			}
-			if events = []Event{event}; event.Type != EventChanged {
+			if events = []Event{event}; event.Type == EventAdded || event.Type == EventRemoved {
 				delete(conditions, event.Disk)
 			}
 		case <-tick.C:
@@ -102,6 +111,9 @@ func (s *Status) condition() string {
 	text := fmt.Sprintln(s.State, s.Healthy, s.FrontEnd.State, s.FrontEnd.Migrating, s.Writer.State, s.Disk.Size)
 	for _, p := range s.Paths {
 		text += fmt.Sprintln(p.Transport, p.Address, p.State, p.ANA)
+	}
+	for _, c := range s.Checkpoints {
+		text += fmt.Sprintln(c.Name, c.State)
 	}
 	return text
 }

@@ -34,5 +34,8 @@ func (e Event) String() string {
 	if s := e.Status; s != nil {
 		what = strings.Join(append([]string{s.State + ", VM " + s.FrontEnd.Word()}, s.Problems...), "; ")
 	}
+	if e.Job != nil {
+		what = e.Job.String()
+	}
 	return Printable(e.Time.Format(time.DateTime) + " " + e.Disk + ": " + what)
 }

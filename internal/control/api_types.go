@@ -16,6 +16,8 @@ type SidecarInfo struct {
 	LogLevel string `json:"log_level"`
 	Disks    int    `json:"disks"`
 	MaxDisks int    `json:"max_disks"`
+	// SettingsFile is an absolute path, or empty.
+	SettingsFile string `json:"settings_file"`
 }
 
 // SidecarChange is what to alter in the process. Empty fields alter nothing.
@@ -85,6 +87,7 @@ const (
 	EventAdded   = "added"
 	EventChanged = "changed"
 	EventRemoved = "removed"
+	EventJob     = "job" // when a job starts, changes its phase or ends
 )
 
 // Event is one line of the event stream.
@@ -93,4 +96,5 @@ type Event struct {
 	Type   string    `json:"type"`
 	Disk   string    `json:"disk"`
 	Status *Status   `json:"status,omitempty"` // of a state event
+	Job    *Job      `json:"job,omitempty"`    // of a job event
 }

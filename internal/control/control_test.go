@@ -39,6 +39,7 @@ func (f *fake) Status() Status {
 			{Transport: "rdma", Address: "a:4420", State: "live", ANA: "optimized", Active: true, Reconnects: 1},
 			{Transport: "tcp", Address: "b:4420", State: "connecting", Error: "refused\x1b[2J"},
 		},
+		Jobs:   []Job{{Kind: KindMove, State: JobRunning, Phase: PhaseCopying, DoneBytes: 1 << 20, TotalBytes: 1 << 30}},
 		Fences: []Fence{{Offset: 4096, Length: 8192, RemainingSeconds: 2}},
 		Limits: map[string]throttle.Limit{"iops": {Rate: 500}},
 	}
@@ -246,6 +247,7 @@ func TestDescribe(t *testing.T) {
             reasons to copy: unaligned 1 MiB
             registration mode direct, 2 GiB pinned
   Limits    iops 500
+  Jobs      move: copying, 1 MiB of 1 GiB
   Requests  1k done, 3 in flight, 1 error
   Fabric    2 stalls (250 ms), 0 retries, 0 timeouts, 1 reconnect, 1 fence
 
@@ -256,6 +258,7 @@ vm1   degraded  running  1 GiB  1/2    1k        1       75.0%      nvme+rdma://
 vm2   stopped   -        -      -      -         -       -          -
 
 vm1: path tcp b:4420 is down: refused?[2J
+vm1: move: copying, 1 MiB of 1 GiB
 vm2: gone
 `
 	if out.String() != want {

@@ -63,6 +63,7 @@ func (h Host) inFolders() (sockets []string, err error) {
 			switch socket := filepath.Join(dir, strings.TrimSuffix(entry.Name(), Suffix)); {
 			case entry.IsDir() && depth < folderDepth:
 				look(filepath.Join(dir, entry.Name()), depth+1)
+			case strings.HasSuffix(socket, NBDSuffix) && isSocket(strings.TrimSuffix(socket, NBDSuffix)):
 			case entry.Type() == fs.ModeSocket && !slices.Contains(sockets, socket) && sidecarBehind(socket) == socket:
 				sockets = append(sockets, socket)
 			}

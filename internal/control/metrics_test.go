@@ -29,6 +29,8 @@ func TestScrape(t *testing.T) {
 		`reconnects_total{address="a:4420",DISK,transport="rdma"} 1`,
 		`state{DISK,state="degraded"} 1`,
 		`fences_active{DISK} 1`,
+		`job_state{DISK,kind="move",state="running"} 1`,
+		`job_done_bytes{DISK,kind="move"} 1.048576e+06`,
 	} {
 		if !strings.Contains(body, "\nvhost_blk_rdma_"+want+"\n") {
 			t.Errorf("missing: %s", want)

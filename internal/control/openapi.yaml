@@ -96,6 +96,84 @@ paths:
       responses:
         "204": {description: "The disk has stopped, or was not there"}
         default: {$ref: "#/components/responses/Error"}
+  /v1/disks/{name}/checkpoints/{checkpoint}:
+    delete:
+      operationId: removeCheckpoint
+      summary: Remove a checkpoint
+      description: A disk's status lists them. The others stay complete.
+      parameters:
+        - {name: name, in: path, required: true, schema: {type: string}}
+        - {name: checkpoint, in: path, required: true, schema: {type: string}}
+      responses:
+        "204": {description: "The checkpoint is gone, or was not there"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/jobs:
+    get:
+      operationId: listJobs
+      summary: List the backups and moves
+      responses:
+        "200":
+          description: Those that run, and the last 128 or so that have ended in this process, oldest first
+          content:
+            application/json:
+              schema:
+                type: array
+                items: {$ref: "#/components/schemas/Job"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/jobs/{id}:
+    parameters:
+      - name: id
+        in: path
+        required: true
+        description: Chosen by the client, from up to 64 letters, digits, hyphens, underscores and dots
+        schema: {type: string}
+    get:
+      operationId: getJob
+      summary: Describe one job
+      description: A job does not outlive its process. A backup that is not found has failed. After a move, the disk's status says where it is.
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+    put:
+      operationId: startJob
+      summary: Start a backup or a move
+      description: |
+        Answers 201 once a backup serves NBD or a move has begun, or 200 if the same job exists.
+        A disk has one job at a time. The error busy asks for the same call again; no_checkpoint
+        asks for a full backup. A move edits neither the settings file nor libvirt's metadata.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/NewJob"}
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        "201": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+    patch:
+      operationId: changeJob
+      summary: Set a job's rate, or finish a backup
+      description: A backup can be trusted only if its state is done afterwards.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                rate: {type: integer, minimum: 0, description: "Bytes a second, or 0 for no limit"}
+                finish: {type: boolean}
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: cancelJob
+      summary: Cancel a job
+      description: Answers once the job has ended. A move that was switching over is done all the same.
+      responses:
+        "200": {$ref: "#/components/responses/Job"}
+        default: {$ref: "#/components/responses/Error"}
   /v1/events:
     get:
       operationId: streamEvents
@@ -158,6 +236,11 @@ components:
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Disk"}
+    Job:
+      description: The job
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Job"}
     Status:
       description: The disk's status
       content:
@@ -188,6 +271,7 @@ components:
         log_level: {type: string}
         disks: {type: integer}
         max_disks: {type: integer}
+        settings_file: {type: string, description: "An absolute path, or empty"}
     SidecarChange:
       type: object
       additionalProperties: false
@@ -251,6 +335,48 @@ components:
         healthy: {type: boolean}
         problems: {type: array, items: {type: string}}
         start_error: {type: string}
+    NewJob:
+      type: object
+      description: Either a backup or a move
+      additionalProperties: false
+      properties:
+        backup:
+          type: object
+          required: [disks]
+          additionalProperties: false
+          properties:
+            disks: {type: array, items: {type: string}, description: They share one instant and one NBD socket}
+            checkpoint: {type: string, description: The name of a checkpoint to make at that instant}
+            since: {type: string, description: "The checkpoint whose map to serve, as qemu:dirty-bitmap:NAME"}
+            scratch_dir: {type: string, description: An absolute path; by default the folder of the first disk's state file}
+            scratch_limit: {type: integer, minimum: 0, description: In bytes; by default half of the free space}
+            idle_seconds: {type: number, description: Fail when no client has read for so long; by default 3600}
+            rate: {type: integer, minimum: 0, description: Bytes a second}
+            note: {type: string, description: The client's own text}
+        move:
+          type: object
+          required: [disk]
+          additionalProperties: false
+          properties:
+            disk: {type: string}
+            targets: {type: array, items: {type: string}, description: The URLs of one volume}
+            file: {type: string, description: "In place of those, an absolute path. A missing file is made."}
+            force: {type: boolean, description: Overwrite a volume that holds data}
+            rate: {type: integer, minimum: 0, description: Bytes a second}
+    Job:
+      type: object
+      description: The reference manual lists all its fields, under the status field jobs.
+      required: [id, kind, disks, state, phase, error, done_bytes, total_bytes]
+      properties:
+        id: {type: string}
+        kind: {type: string, enum: [backup, move]}
+        disks: {type: array, items: {type: string}}
+        state: {type: string, enum: [running, done, failed, canceled]}
+        phase: {type: string, enum: [starting, serving, checking, copying, switching]}
+        error: {type: string}
+        done_bytes: {type: integer}
+        total_bytes: {type: integer}
+        socket: {type: string, description: Where a backup serves NBD}
     Event:
       type: object
       required: [time, type, disk]
@@ -258,18 +384,20 @@ components:
         time: {type: string, format: date-time}
         type:
           type: string
-          enum: [state, added, changed, removed]
+          enum: [state, added, changed, removed, job]
           description: |
             A state event follows within 250 ms when a disk's state, health, size or paths, its
-            VM's state or its right to write has changed. A shorter blip may be missed.
+            VM's state, its right to write or its checkpoints have changed. A shorter blip may be
+            missed. A job event comes for each of a job's disks when it starts, changes its phase or ends.
         disk: {type: string}
         status: {$ref: "#/components/schemas/Status"}
+        job: {$ref: "#/components/schemas/Job"}
     Error:
       type: object
       required: [code, message, retry]
       properties:
         code:
           type: string
-          enum: [bad_request, not_found, invalid, conflict, too_many, in_use, unreachable, start_failed, busy, not_stored]
+          enum: [bad_request, not_found, invalid, conflict, too_many, in_use, unreachable, start_failed, busy, not_stored, no_checkpoint]
         message: {type: string, description: "The cause and the cure, for a person. Its words may change."}
         retry: {type: boolean, description: Whether the same call may succeed later}

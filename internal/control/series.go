@@ -84,6 +84,26 @@ var Metrics = []Metric{
 	single(counter, "fences_raised_total", "Fences put around writes of unknown fate.", func(s *Status) uint64 { return s.FencesRaised }),
 	single(counter, "fence_waits_total", "Writes that waited for a fence.", func(s *Status) uint64 { return s.FenceWaits }),
 	single(counter, "unflushed_losses_total", "Controllers lost with writes in their cache.", func(s *Status) uint64 { return s.UnflushedLosses }),
+
+	labeled(gauge, "job_state", "1 for the state of the disk's newest job of a kind, 0 for the others.", func(s *Status, k sink) {
+		for _, job := range s.Jobs {
+			for _, state := range []string{JobRunning, JobDone, JobFailed, JobCanceled} {
+				k.value(truth(job.State == state), job.Kind, state)
+			}
+		}
+	}, "kind", "state"),
+	byJob("job_done_bytes", "Bytes that this job has served, checked or copied in its present phase.", func(j Job) uint64 { return j.DoneBytes }),
+	byJob("job_total_bytes", "Bytes that it has to.", func(j Job) uint64 { return j.TotalBytes }),
+	byJob("job_scratch_bytes", "Old data that it has copied aside.", func(j Job) uint64 { return j.ScratchBytes }),
+	labeled(gauge, "checkpoints", "Checkpoints in each state.", func(s *Status, k sink) {
+		counts := map[string]float64{CheckpointPending: 0, CheckpointValid: 0, CheckpointUnconfirmed: 0, CheckpointBroken: 0}
+		for _, c := range s.Checkpoints {
+			counts[c.State]++
+		}
+		for state, n := range counts {
+			k.value(n, state)
+		}
+	}, "state"),
 }
 
 func labeled(kind, name, help string, read func(*Status, sink), labels ...string) Metric {
@@ -116,6 +136,14 @@ func byPath(kind, name, help string, get func(Path) float64) Metric {
 			k.value(get(p), p.Transport, p.Address)
 		}
 	}, "transport", "address")
+}
+
+func byJob(name, help string, get func(Job) uint64) Metric {
+	return labeled(gauge, name, help, func(s *Status, k sink) {
+		for _, job := range s.Jobs {
+			k.value(float64(get(job)), job.Kind)
+		}
+	}, "kind")
 }
 
 func truth(b bool) float64 {

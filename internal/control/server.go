@@ -83,7 +83,7 @@ func serveSocket(path string, handler http.Handler, log *zap.Logger) (*Server, e
 	if err != nil {
 		return nil, err
 	}
-	l, release, err := listen(absolute)
+	l, release, err := Listen(absolute)
 	if err != nil {
 		return nil, fmt.Errorf("control socket %s: %w", path, err)
 	}

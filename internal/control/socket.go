@@ -20,6 +20,8 @@ const (
 	Suffix = ".ctl"
 	// APISuffix ends the path of a sidecar's own control socket.
 	APISuffix = ".api"
+	// NBDSuffix makes the path of a backup's socket from that of its first disk.
+	NBDSuffix = ".nbd"
 	// maxAddress is the longest path that fits a socket address.
 	maxAddress = len(unix.RawSockaddrUnix{}.Path) - 1
 	// ownDescriptors is how a long path is shortened.
@@ -71,10 +73,10 @@ func dial(ctx context.Context, path string) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, "unix", name)
 }
 
-// listen binds a socket that only its owner can use, whatever the vhost-user
+// Listen binds a socket that only its owner can use, whatever the vhost-user
 // socket allows: a VM must not be able to lift its own limits. Call release
 // after closing the listener, which removes the file.
-func listen(path string) (l net.Listener, release func(), err error) {
+func Listen(path string) (l net.Listener, release func(), err error) {
 	if err := removeStale(path); err != nil {
 		return nil, nil, err
 	}

@@ -93,6 +93,10 @@ type Status struct {
 	Throttled    uint64                    `json:"throttled" doc:"Requests that a limit has delayed"`
 	ThrottledNow uint64                    `json:"throttled_now" doc:"Requests that wait for a limit now"`
 
+	Jobs             []Job        `json:"jobs" doc:"The disk's newest backup and its newest move in this process, the older first"`
+	Checkpoints      []Checkpoint `json:"checkpoints" doc:"The changed-block maps, oldest first"`
+	SettingsOutdated bool         `json:"settings_outdated" doc:"Whether the disk's settings still name a volume that it was moved away from"`
+
 	RDMA json.RawMessage `json:"rdma,omitempty" doc:"Devices, self-test verdicts and registrations, for diagnosis; its fields may change"`
 }
 
@@ -203,6 +207,7 @@ func (s *Status) Complete() {
 	s.Problems = append(append([]string{}, s.Problems...), s.problems()...)
 	s.Healthy = len(s.Problems) == 0
 	s.Paths, s.Fences = append([]Path{}, s.Paths...), append([]Fence{}, s.Fences...)
+	s.Jobs, s.Checkpoints = append([]Job{}, s.Jobs...), append([]Checkpoint{}, s.Checkpoints...)
 	s.Incidents = append([]Incident{}, s.Incidents...)
 	s.RestartNeeded = append([]string{}, s.RestartNeeded...)
 	if s.RegMode == "" {

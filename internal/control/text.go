@@ -97,6 +97,8 @@ func Describe(w io.Writer, s *Status) {
 	t.List("  Fences", s.describeFences()...)
 	t.List("  Data", s.describeData()...)
 	t.List("  Limits", s.DescribeLimits()...)
+	t.List("  Jobs", s.describeJobs()...)
+	t.List("  Checkpoints", s.DescribeCheckpoints()...)
 	t.List("  Requests", s.describeRequests())
 	t.List("  Slow", s.describeIncidents(time.Now())...)
 	t.List("  Last error", s.LastError.Describe(time.Now()))
@@ -116,7 +118,7 @@ func Describe(w io.Writer, s *Status) {
 	_ = t.Flush()
 }
 
-// List writes a line for each disk, and then their problems.
+// List writes a line for each disk, and then their problems and running jobs.
 func List(w io.Writer, disks []Status) {
 	t := NewTable(w)
 	t.row("DISK", "STATE", "VM", "SIZE", "PATHS", "REQUESTS", "ERRORS", "ZERO-COPY", "TARGET")
@@ -134,6 +136,10 @@ func List(w io.Writer, disks []Status) {
 	for i, s := range disks {
 		for _, problem := range s.Problems {
 			fmt.Fprintf(w, "%s%s: %s\n", gap, Printable(labels[i]), Printable(problem))
+			gap = ""
+		}
+		if job, _ := s.LastJob(""); job.State == JobRunning {
+			fmt.Fprintf(w, "%s%s: %s\n", gap, Printable(labels[i]), Printable(job.String()))
 			gap = ""
 		}
 	}

@@ -1,13 +1,16 @@
 // Package disk is the block device that a VM is served: a stack of layers over storage.
 //
-//	meter → throttle → [512-byte sectors] → NVMe namespace | file | null
+//	meter → throttle → gate → [snapshot | mirror] → [checkpoints] → [512-byte sectors] → storage
 //
 // A layer sees only requests. The disk itself takes every other call to whoever it
-// concerns, and can change its layers while requests flow.
+// concerns. During a [Pause] the gate holds requests back, and all that lies below it can
+// be replaced, storage included.
 package disk
 
 import (
 	"context"
+	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -28,22 +31,41 @@ type (
 	describer interface {
 		Info(below block.Info) block.Info
 	}
-	// attacher wants to know of each VM.
-	attacher interface{ Attach(block.Client) }
 	// replayHider may keep storage from seeing a replay at once and in its true extent.
 	replayHider interface{ HidReplay() bool }
 )
 
+// graph is what lies below the gate. It is replaced, and never changed.
+type graph struct {
+	layers   []Layer // top first
+	storage  block.Device
+	handover Handover
+}
+
 // Disk is a [block.Device] with all of that package's optional interfaces. Where its
 // storage lacks one, it acts as a disk that has no need of it.
 type Disk struct {
-	storage   block.Device
-	layers    atomic.Pointer[[]Layer] // top first
-	hidReplay atomic.Bool             // a swap has, or a layer that is gone
+	fixed     []Layer // above the gate, top first
+	graph     atomic.Pointer[graph]
+	run       uint64
+	hidReplay atomic.Bool // the gate has, or a layer that is gone
 
-	swapping sync.Mutex // held for the whole of a swap; taken before mu
-	mu       sync.Mutex
-	queues   []*queue
+	resized  chan struct{}
+	switched chan struct{} // tells the goroutine behind resized of new storage
+	closed   chan struct{}
+	resizing sync.Once
+
+	// changing is a lock, held for the whole of a pause and of each call that changes the
+	// fields below. It is taken before mu.
+	changing chan struct{}
+	watcher  Watcher
+	use      use
+	regions  []*guestmem.Region
+	standby  *Standby
+	sealed   *Pause
+
+	mu    sync.Mutex
+	gates []*gate
 }
 
 var _ interface {
@@ -54,22 +76,42 @@ var _ interface {
 	block.Exclusive
 } = (*Disk)(nil)
 
-// New stacks layers on storage, the first on top. Closing the disk closes storage.
-func New(storage block.Device, layers ...Layer) *Disk {
-	d := &Disk{storage: storage}
-	d.layers.Store(&layers)
+// New stacks layers on storage, the first on top. They stay for the disk's life. The
+// caller closes storage, after the disk.
+func New(storage block.Device, fixed ...Layer) *Disk {
+	d := &Disk{
+		fixed: fixed, run: runOf(storage), changing: make(chan struct{}, 1), watcher: nobody{},
+		resized: make(chan struct{}, 1), switched: make(chan struct{}, 1), closed: make(chan struct{}),
+	}
+	d.graph.Store(&graph{storage: storage})
 	return d
 }
 
-// Layers lists the layers, top first. The caller must not change the list.
-func (d *Disk) Layers() []Layer { return *d.layers.Load() }
+func (d *Disk) lock() (unlock func()) {
+	d.changing <- struct{}{}
+	return d.unlock
+}
+
+func (d *Disk) unlock() { <-d.changing }
+
+// Storage is what the disk's data lies on now.
+func (d *Disk) Storage() block.Device { return d.graph.Load().storage }
 
 // Info implements [block.Device].
-func (d *Disk) Info() block.Info { return describe(d.storage.Info(), d.Layers()) }
+func (d *Disk) Info() block.Info {
+	g := d.graph.Load()
+	info := Describe(g.storage, slices.Concat(d.fixed, g.layers)...)
+	if info.Identity == g.handover.To.Identity && g.handover != (Handover{}) {
+		info.Identity = g.handover.From.Identity
+	}
+	return info
+}
 
-func describe(info block.Info, layers []Layer) block.Info {
-	for i := len(layers) - 1; i >= 0; i-- {
-		if l, ok := layers[i].(describer); ok {
+// Describe tells how storage looks through layers.
+func Describe(storage block.Device, layers ...Layer) block.Info {
+	info := storage.Info()
+	for _, l := range slices.Backward(layers) {
+		if l, ok := l.(describer); ok {
 			info = l.Info(info)
 		}
 	}
@@ -77,95 +119,120 @@ func describe(info block.Info, layers []Layer) block.Info {
 }
 
 // Close implements [block.Device].
-func (d *Disk) Close() error { return d.storage.Close() }
-
-// AddMemory implements [block.MemoryUser].
-func (d *Disk) AddMemory(r *guestmem.Region) error {
-	if s, ok := d.storage.(block.MemoryUser); ok {
-		return s.AddMemory(r)
-	}
+func (d *Disk) Close() error {
+	close(d.closed)
 	return nil
 }
 
-// RemoveMemory implements [block.MemoryUser].
-func (d *Disk) RemoveMemory(r *guestmem.Region) {
-	if s, ok := d.storage.(block.MemoryUser); ok {
-		s.RemoveMemory(r)
-	}
-}
-
-// Start implements [block.Starter].
-func (d *Disk) Start() error {
-	if s, ok := d.storage.(block.Starter); ok {
-		return s.Start()
-	}
-	return nil
-}
-
-// Stop implements [block.Starter].
-func (d *Disk) Stop() {
-	if s, ok := d.storage.(block.Starter); ok {
-		s.Stop()
-	}
-}
-
-// Resized implements [block.Resizer]. A nil channel never yields.
+// Resized implements [block.Resizer].
 func (d *Disk) Resized() <-chan struct{} {
-	if s, ok := d.storage.(block.Resizer); ok {
-		return s.Resized()
-	}
-	return nil
+	d.resizing.Do(func() { go d.followSize() })
+	return d.resized
 }
 
-// Run implements [block.Fencer]. A disk without fences has one endless run.
-func (d *Disk) Run() uint64 {
-	if s, ok := d.storage.(block.Fencer); ok {
+func (d *Disk) followSize() {
+	for {
+		var resized <-chan struct{}
+		if s, ok := d.Storage().(block.Resizer); ok {
+			resized = s.Resized()
+		}
+		select {
+		case <-resized:
+		case <-d.switched:
+		case <-d.closed:
+			return
+		}
+		signal(d.resized)
+	}
+}
+
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+func runOf(storage block.Device) uint64 {
+	if s, ok := storage.(block.Fencer); ok {
 		return s.Run()
 	}
-	return 1
+	return rand.Uint64() | 1<<63
 }
+
+// Run implements [block.Fencer]. It is that of the disk's first storage, or else random.
+func (d *Disk) Run() uint64 { return d.run }
 
 // Recovered lets storage narrow its fence to the replays that it has seen. If it has
 // missed one, its fence over the whole disk must run its course.
 func (d *Disk) Recovered(run uint64) {
-	// In this order, since a swap sets the flag before it drops a layer.
-	if s, ok := d.storage.(block.Fencer); ok && !hidReplay(d.Layers()) && !d.hidReplay.Load() {
-		s.Recovered(run)
+	// In this order, since a pause sets the flag before it drops a layer.
+	g := d.graph.Load()
+	if s, ok := g.storage.(block.Fencer); ok && !hidReplay(d.fixed) && !hidReplay(g.layers) && !d.hidReplay.Load() {
+		s.Recovered(g.handover.translate(block.Client{Run: run}).Run)
 	}
 }
 
 func hidReplay(layers []Layer) bool {
-	for _, l := range layers {
-		if l, ok := l.(replayHider); ok && l.HidReplay() {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(layers, func(l Layer) bool {
+		hider, ok := l.(replayHider)
+		return ok && hider.HidReplay()
+	})
 }
 
 // Settle implements [block.Fencer].
 func (d *Disk) Settle(ctx context.Context) error {
-	if s, ok := d.storage.(block.Fencer); ok {
+	unlock := d.lock()
+	d.release()
+	storage := d.Storage()
+	unlock()
+	if s, ok := storage.(block.Fencer); ok {
 		return s.Settle(ctx)
 	}
 	return nil
 }
 
-// Attach implements [block.Exclusive].
-func (d *Disk) Attach(c block.Client) {
-	for _, l := range d.Layers() {
-		if l, ok := l.(attacher); ok {
-			l.Attach(c)
+// AddMemory implements [block.MemoryUser].
+func (d *Disk) AddMemory(r *guestmem.Region) error {
+	defer d.lock()()
+	if err := addMemory(d.Storage(), r); err != nil {
+		return err
+	}
+	if d.standby != nil {
+		if err := addMemory(d.standby.storage, r); err != nil {
+			removeMemory(d.Storage(), r)
+			return err
 		}
 	}
-	if s, ok := d.storage.(block.Exclusive); ok {
-		s.Attach(c)
+	d.regions = append(d.regions, r)
+	return nil
+}
+
+// RemoveMemory implements [block.MemoryUser].
+func (d *Disk) RemoveMemory(r *guestmem.Region) {
+	defer d.lock()()
+	d.regions = slices.DeleteFunc(d.regions, func(other *guestmem.Region) bool { return other == r })
+	if removeMemory(d.Storage(), r); d.standby != nil {
+		removeMemory(d.standby.storage, r)
 	}
 }
 
-// Detach implements [block.Exclusive].
-func (d *Disk) Detach(restarting bool) {
-	if s, ok := d.storage.(block.Exclusive); ok {
-		s.Detach(restarting)
+// addMemory adds all the regions, or none.
+func addMemory(storage block.Device, regions ...*guestmem.Region) error {
+	user, ok := storage.(block.MemoryUser)
+	for i := 0; ok && i < len(regions); i++ {
+		if err := user.AddMemory(regions[i]); err != nil {
+			removeMemory(storage, regions[:i]...)
+			return err
+		}
+	}
+	return nil
+}
+
+func removeMemory(storage block.Device, regions ...*guestmem.Region) {
+	if user, ok := storage.(block.MemoryUser); ok {
+		for _, r := range regions {
+			user.RemoveMemory(r)
+		}
 	}
 }

@@ -43,14 +43,18 @@ func TestCallsPassThroughLayers(t *testing.T) {
 	if errs := callAll(d); !slices.Equal(errs, []error{errBelow, errBelow, errBelow}) {
 		t.Errorf("errors: %v", errs)
 	}
-	if !slices.Equal(below.calls, []string{"remove", "stop", "recovered"}) || d.Run() != 7 || d.Resized() != below.resized {
-		t.Errorf("calls %v, run %d, channel %v", below.calls, d.Run(), d.Resized())
+	if !slices.Equal(below.calls, []string{"remove", "stop", "recovered"}) || d.Run() != 7 {
+		t.Errorf("calls %v, run %d", below.calls, d.Run())
 	}
+	defer d.Close()
+	resized := d.Resized()
+	below.resized <- struct{}{}
+	<-resized
 }
 
 func TestPlainDeviceNeedsNothing(t *testing.T) {
 	d := New(struct{ block.Device }{})
-	if err := errors.Join(callAll(d)...); err != nil || d.Run() == 0 || d.Resized() != nil {
-		t.Errorf("error %v, run %d, channel %v", err, d.Run(), d.Resized())
+	if err := errors.Join(callAll(d)...); err != nil || d.Run() == 0 {
+		t.Errorf("error %v, run %d", err, d.Run())
 	}
 }

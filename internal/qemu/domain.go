@@ -58,6 +58,12 @@ func FindDomain(ctx context.Context, uri, name string) (*Domain, error) {
 // Name returns the domain's name.
 func (d *Domain) Name() string { return d.name }
 
+// IsSaved tells a persistent domain from a transient one.
+func (d *Domain) IsSaved(ctx context.Context) (bool, error) {
+	uuids, err := d.virsh(ctx, "", "list", "--all", "--persistent", "--uuid")
+	return strings.Contains(uuids, d.uuid), err
+}
+
 // Has reports whether the domain runs with a disk on a socket.
 func (d *Domain) Has(ctx context.Context, socket string) (bool, error) {
 	return d.holds(ctx, Attached{Socket: socket})

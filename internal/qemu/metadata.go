@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"maps"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -106,6 +107,22 @@ func (d SidecarDisk) Values() map[string][]string {
 		values[s.Key] = append(values[s.Key], s.Value)
 	}
 	return values
+}
+
+// WithValues returns the disk with other values for some keys, which come first.
+func (d SidecarDisk) WithValues(values map[string][]string) SidecarDisk {
+	edited := SidecarDisk{Name: d.Name}
+	for _, key := range slices.Backward(slices.Sorted(maps.Keys(values))) {
+		for _, value := range values[key] {
+			edited.Settings = append(edited.Settings, Setting{key, value})
+		}
+	}
+	for _, s := range d.Settings {
+		if _, replaced := values[s.Key]; !replaced {
+			edited.Settings = append(edited.Settings, s)
+		}
+	}
+	return edited
 }
 
 // Socket returns the path on which the sidecar serves a disk.

@@ -60,8 +60,8 @@ func (s *Sidecar) update(name string, change control.Change, idempotent bool) er
 			return notFound(name)
 		case len(change.Limits)+len(change.AddPaths)+len(change.RemovePaths) == 0 && change.LogLevel == "" && !change.Permanent:
 			return nil
-		case d.spec.Err != nil:
-			return fmt.Errorf("the disk's settings are wrong, so correct them and reload: %w", d.spec.Err)
+		case d.spec().Err != nil:
+			return fmt.Errorf("the disk's settings are wrong, so correct them and reload: %w", d.spec().Err)
 		case d.added.Load() && !s.changes.isAdded(name):
 			return control.CodeBusy.Errorf("the disk %s is still starting; repeat the change when it has", name)
 		}
@@ -97,12 +97,12 @@ func (d *Disk) change(change control.Change, idempotent bool) (paths pathEdits, 
 	}
 	switch st := d.storage.Load(); {
 	case len(change.AddPaths)+len(change.RemovePaths) == 0:
-	case !onFabric(d.spec.Targets):
+	case !onFabric(d.spec().Targets):
 		return nil, errors.New("this disk is not on a fabric, so it has no paths")
 	case st == nil:
 		return nil, control.CodeBusy.Errorf("the disk has not started, so it has no paths to change; correct its settings instead")
 	default:
-		if paths, err = st.fabric.setPaths(change.AddPaths, change.RemovePaths, idempotent); err != nil {
+		if paths, err = st.fabric().setPaths(change.AddPaths, change.RemovePaths, idempotent); err != nil {
 			return nil, err
 		}
 	}

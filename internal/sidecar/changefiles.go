@@ -3,16 +3,13 @@ package sidecar
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 )
 
 const (
@@ -20,7 +17,6 @@ const (
 	// ChangesSuffix and PermanentSuffix follow a sidecar's name in the names of its files of changes.
 	ChangesSuffix   = ".changes"
 	PermanentSuffix = ".permanent"
-	maxChangesFile  = 16 << 20
 )
 
 // changeFiles is where a sidecar's changes are kept. Neither file exists while it would add nothing.
@@ -59,19 +55,8 @@ func (f *changeFiles) read(log *zap.Logger) (current, permanent changes) {
 	return current, permanent
 }
 
-// readChanges takes only a file of this user's: the folder may be open to others, and the
-// file says what this process opens and who may connect to it.
 func readChanges(path string, c *changes) error {
-	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	var st unix.Stat_t
-	if err := unix.Fstat(int(file.Fd()), &st); err != nil || st.Mode&unix.S_IFMT != unix.S_IFREG || int(st.Uid) != os.Geteuid() || st.Mode&0o022 != 0 {
-		return errors.New("it is not a regular file that only this user can write")
-	}
-	if err := json.NewDecoder(io.LimitReader(file, maxChangesFile)).Decode(c); err != nil {
+	if err := readOwnJSON(path, c); err != nil {
 		return err
 	}
 	if c.Version != changesVersion {
@@ -113,9 +98,5 @@ func writeChanges(path string, c changes, needed bool) error {
 		return syncFolder(filepath.Dir(path))
 	}
 	c.Version = changesVersion
-	text, err := json.MarshalIndent(c, "", "  ")
-	if err != nil {
-		return err
-	}
-	return replace(path, func(draft string) error { return createFile(draft, bytes.NewReader(append(text, '\n'))) })
+	return writeJSON(path, c)
 }

@@ -167,7 +167,7 @@ func (s *changeStore) add(name string, spec *DiskSpec, permanent bool) error {
 func (s *changeStore) noteSections(disks []*Disk) error {
 	s.current.Serving = map[string]servedSection{}
 	for _, d := range disks {
-		if !d.single() && !d.added.Load() && d.spec.Err == nil {
+		if !d.single() && !d.added.Load() && d.spec().Err == nil {
 			s.current.Serving[d.name] = servedSection{d.path, *d.settings.Load()}
 		}
 	}
@@ -204,7 +204,7 @@ func (s *changeStore) update(d *Disk, paths pathEdits, permanent bool) error {
 		before = nil
 	}
 	disk.PathsOver = pathsText(d.applied.urls)
-	disk.Volume, disk.Limits, disk.Paths = d.spec.volume(), map[string]edit{}, pathEdits{}
+	disk.Volume, disk.Limits, disk.Paths = d.spec().volume(), map[string]edit{}, pathEdits{}
 	for kind, limit := range d.throttle.Limits() {
 		kind := throttle.Kind(kind)
 		over := d.applied.values[kind.String()]
@@ -223,6 +223,21 @@ func (s *changeStore) update(d *Disk, paths pathEdits, permanent bool) error {
 			s.permanent.set(d.name, disk)
 		}
 	})
+}
+
+// move ties a disk's changes to its new volume. The edits of its paths end.
+func (s *changeStore) move(name string, spec *DiskSpec) error {
+	s.each(func(c *changes) {
+		disk := c.Disks[name]
+		if disk.Volume, disk.Paths, disk.PathsOver = spec.volume(), nil, ""; disk.Added != nil {
+			disk.Added = spec.Settings
+		}
+		c.set(name, disk)
+	})
+	if section, ok := s.current.Serving[name]; ok {
+		s.current.Serving[name] = servedSection{section.Socket, spec.Settings}
+	}
+	return s.store()
 }
 
 // endProcess returns the disks of the settings to what is permanent. Added disks stay as

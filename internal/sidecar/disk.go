@@ -2,6 +2,7 @@ package sidecar
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"path/filepath"
 	"sync/atomic"
@@ -15,6 +16,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/meter"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/throttle"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/job"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
@@ -28,9 +30,9 @@ const leastRetryDelay, mostRetryDelay = 200 * time.Millisecond, 2 * time.Second
 type Disk struct {
 	sidecar *Sidecar
 	name    string
-	added   atomic.Bool // through the API; a section can take it over
-	spec    DiskSpec    // as at its start
-	path    string      // of its socket, absolute; empty if it has none
+	added   atomic.Bool              // through the API; a section can take it over
+	current atomic.Pointer[DiskSpec] // as at its start, but for a move
+	path    string                   // of its socket, absolute; empty if it has none
 
 	log       *zap.Logger
 	lastError logging.LastError
@@ -40,7 +42,6 @@ type Disk struct {
 	// These belong to its goroutine, once that runs.
 	retries       bool         // a failure does not end it
 	beforeServing func() error // runs once, when it has its storage and its sockets
-	pipedKeys     []string     // the host's and the controller's, since a pipe can be read only once
 	socket        *endpoint
 	control       *control.Server
 
@@ -49,6 +50,8 @@ type Disk struct {
 	startErr error
 	stopped  chan struct{}
 	err      error
+
+	pipedKeys atomic.Pointer[[2]string] // the host's and the controller's, since a pipe can be read only once
 
 	storage atomic.Pointer[storage] // nil between attempts; changed with Sidecar.changing held
 	failure atomic.Pointer[error]   // of the last attempt
@@ -60,22 +63,35 @@ type Disk struct {
 	settings      atomic.Pointer[control.Settings] // as last read
 	permanent     atomic.Bool
 	restartNeeded atomic.Pointer[[]string]
+	outdated      atomic.Bool // its settings name a volume that it was moved away from
+
+	lastBackup, lastMove atomic.Pointer[job.Job]
 }
 
 // storage is what one attempt has opened.
 type storage struct {
-	fabric *fabric // nil for a local disk
-	device *disk.Disk
-	// server is set once storage is reached, which may be after the control socket has opened.
+	backing atomic.Pointer[backing] // a move changes it, with Sidecar.changing held
+	device  *disk.Disk
+	moves   *moveFile
+	reopen  context.CancelCauseFunc // ends the attempt
+	// These are set once storage is reached, which may be after the control socket has opened.
+	jobs   atomic.Pointer[job.Runner]
 	server atomic.Pointer[vhostuser.Server]
 }
 
+// fabric is nil for a local disk.
+func (st *storage) fabric() *fabric { return st.backing.Load().fabric }
+
+func (d *Disk) spec() *DiskSpec { return d.current.Load() }
+
 func (s *Sidecar) newDisk(spec DiskSpec, added bool) *Disk {
 	d := &Disk{
-		sidecar: s, name: spec.Name, spec: spec, meter: meter.New(), throttle: throttle.New(), retries: true,
+		sidecar: s, name: spec.Name, meter: meter.New(), throttle: throttle.New(), retries: true,
 		started: make(chan struct{}), stopped: make(chan struct{}), applied: reading{maps.Clone(spec.Values), spec.Targets},
 	}
 	d.added.Store(added)
+	d.current.Store(&spec)
+	d.outdated.Store(spec.outdated)
 	d.settings.Store(&spec.Settings)
 	if spec.Socket.Path != "" {
 		d.path, _ = filepath.Abs(spec.Socket.Path)
@@ -88,13 +104,17 @@ func (s *Sidecar) newDisk(spec DiskSpec, added bool) *Disk {
 }
 
 // single tells whether this is the disk that the sidecar's flags describe.
-func (d *Disk) single() bool { return d.spec.Name == "" }
+func (d *Disk) single() bool { return d.spec().Name == "" }
 
 // run serves the disk until ctx ends. One that does not retry ends at its first failure.
 func (d *Disk) run(ctx context.Context) error {
 	defer d.closeSockets()
 	for delay := leastRetryDelay; ; delay = min(2*delay, mostRetryDelay) {
 		err := d.attempt(ctx)
+		if ctx.Err() == nil && errors.Is(err, disk.ErrSealed) {
+			d.retries = true // a VM waits
+			continue
+		}
 		if ctx.Err() != nil || !d.retries {
 			return err
 		}

@@ -49,7 +49,7 @@ func (s *Sidecar) change(f func() error) error {
 // stopped. It needs s.changing.
 func (s *Sidecar) launch(d *Disk) {
 	before := slices.DeleteFunc(slices.Clone(s.leaving), func(old *Disk) bool { return old.name != d.name && old.path != d.path })
-	d.setLimits(s.changes.limits(d.name, &d.spec))
+	d.setLimits(s.changes.limits(d.name, d.spec()))
 	d.permanent.Store(s.changes.isPermanent(d.name))
 	s.mu.Lock()
 	s.disks = append(s.disks, d)
@@ -90,7 +90,7 @@ func (s *Sidecar) retire(d *Disk) {
 
 func conflictWith(disks []*Disk, spec *DiskSpec) error {
 	for _, other := range disks {
-		if err := conflict(&other.spec, spec); err != nil {
+		if err := conflict(other.spec(), spec); err != nil {
 			return err
 		}
 	}
@@ -132,7 +132,7 @@ func (s *Sidecar) Add(ctx context.Context, name string, disk control.NewDisk) (c
 }
 
 func (s *Sidecar) findOrLaunch(name string, disk control.NewDisk) (d *Disk, created bool, err error) {
-	spec := s.parseDisk(name, disk.Settings)
+	spec := s.parseNewDisk(name, disk.Settings)
 	if spec.Err != nil {
 		return nil, false, spec.Err
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -46,7 +47,7 @@ type fabric struct {
 func (s *Sidecar) newFabric(spec DiskSpec, log *zap.Logger) (_ *fabric, err error) {
 	f := spec.Fabric
 	o := f.NVMe
-	o.ReadOnly, o.Queues, o.Memory, o.Logger = spec.ReadOnly, s.options.Workers, s.rdma, log
+	o.ReadOnly, o.AcceptMarked, o.Queues, o.Memory, o.Logger = spec.ReadOnly, spec.filling, s.options.Workers, s.rdma, log
 	if f.Keys != (nvmeof.KeyFiles{}) {
 		if o.HostSecret, o.ControllerSecret, err = f.Keys.Read(); err != nil {
 			return nil, err
@@ -83,12 +84,33 @@ func (f *fabric) connect(ctx context.Context, socket string, handover time.Durat
 }
 
 func (f *fabric) openPaths(ctx context.Context, urls []nvmeof.URL) (err error) {
-	var dialers []nvme.Dialer
+	f.host, err = nvme.Open(ctx, f.dialers(urls), f.options)
+	return err
+}
+
+func (f *fabric) dialers(urls []nvmeof.URL) (dialers []nvme.Dialer) {
 	for _, u := range urls {
 		dialers = append(dialers, f.transports.Dialer(u))
 	}
-	f.host, err = nvme.Open(ctx, dialers, f.options)
-	return err
+	return dialers
+}
+
+// visitor is the paths and options for one more connection to the volume, with no state.
+func (f *fabric) visitor() (paths []nvmeof.URL, o nvme.Options) {
+	status := f.host.Status()
+	for _, p := range status.Paths {
+		if p.State == nvme.StateLive {
+			paths = slices.Insert(paths, 0, pathURL(p))
+		} else {
+			paths = append(paths, pathURL(p))
+		}
+	}
+	o = f.options
+	o.Queues, o.StateFile, o.Discovery, o.ConnectLater, o.AcceptMarked = 1, "", nil, false, false
+	if o.Volume, o.NamespaceID = status.Volume, 0; o.Volume == "" {
+		o.NamespaceID = status.NamespaceID
+	}
+	return paths, o
 }
 
 // Close ends the connections, and then gives up the state file.

@@ -1,12 +1,41 @@
 package sidecar
 
 import (
+	"bytes"
+	"encoding/json"
 	"errors"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"golang.org/x/sys/unix"
 )
+
+const maxJSONFile = 16 << 20
+
+// readOwnJSON takes only a file of this user's: the folder may be open to others, and the
+// file says what this process opens and who may connect to it.
+func readOwnJSON(path string, v any) error {
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	var st unix.Stat_t
+	if err := unix.Fstat(int(file.Fd()), &st); err != nil || st.Mode&unix.S_IFMT != unix.S_IFREG || int(st.Uid) != os.Geteuid() || st.Mode&0o022 != 0 {
+		return errors.New("it is not a regular file that only this user can write")
+	}
+	return json.NewDecoder(io.LimitReader(file, maxJSONFile)).Decode(v)
+}
+
+func writeJSON(path string, v any) error {
+	text, err := json.MarshalIndent(v, "", "  ")
+	if err != nil {
+		return err
+	}
+	return replace(path, func(draft string) error { return createFile(draft, bytes.NewReader(append(text, '\n'))) })
+}
 
 // replace durably puts what create makes in the place of path.
 func replace(path string, create func(draft string) error) error {

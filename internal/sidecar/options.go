@@ -22,9 +22,10 @@ const MaxDisks = 64
 
 // Options are the settings of the whole process.
 type Options struct {
-	Name      string // by default that of the only disk
-	SocketDir string // for its own sockets and for disks that name none
-	StateDir  string // for permanent changes
+	Name         string // by default that of the only disk
+	SocketDir    string // for its own sockets and for disks that name none
+	StateDir     string // for permanent changes
+	SettingsFile string // absolute; empty if there is none
 
 	Version  string
 	Workers  int
@@ -77,6 +78,9 @@ type DiskSpec struct {
 	Settings control.Settings // its own, as they were written
 	// Values has every setting as text, by its flag's name. A reload compares them.
 	Values map[string]string
+
+	outdated bool // the settings name a volume that the disk has left, and this names the new one
+	filling  bool // it is a move's destination, or a source in doubt, so it may have a mark
 }
 
 // onFabric tells paths to a target from a null disk, and from no URL at all.
@@ -115,11 +119,19 @@ func sameStorage(a, b *DiskSpec) bool {
 
 // stateFile is empty for a disk that has none.
 func (spec *DiskSpec) stateFile() string {
-	switch f := &spec.Fabric; {
-	case spec.Err != nil || !onFabric(spec.Targets):
+	if spec.Err != nil || !onFabric(spec.Targets) {
 		return ""
+	}
+	return spec.statePath()
+}
+
+// statePath is where the state file would be, on any storage.
+func (spec *DiskSpec) statePath() string {
+	switch f := &spec.Fabric; {
 	case f.NVMe.StateFile != "":
 		return f.NVMe.StateFile
+	case spec.Socket.Path == "":
+		return ""
 	case f.StateDir != "":
 		return filepath.Join(f.StateDir, control.Name(spec.Socket.Path)+stateSuffix)
 	}

@@ -44,6 +44,9 @@ func (s *Sidecar) reread() (Options, error) {
 	case o.single() != s.options.single():
 		return o, errors.New("the settings file has gained or lost its sections, which takes a restart")
 	case o.single():
+		if d := s.find(s.singleName); d != nil {
+			o.Disks[0].followMoveIn(d.spec().movesPath()) // its socket may be an inherited one
+		}
 		return o, s.checkSpec(o.Disks[0], s.singleName)
 	}
 	if err := s.checkPlace(&o); err != nil {
@@ -99,7 +102,7 @@ func (s *Sidecar) checkKeys(spec DiskSpec, running *Disk) error {
 	if running == nil || !running.rereadsKeys() {
 		return nil
 	}
-	keys := running.spec.Fabric.Keys
+	keys := running.spec().Fabric.Keys
 	if !keys.Rereadable() {
 		return errors.New("a key file is no longer a regular file; put the key back in one")
 	}
@@ -110,7 +113,11 @@ func (s *Sidecar) checkKeys(spec DiskSpec, running *Disk) error {
 // rereadsKeys tells whether the disk reads its key files at each connect.
 func (d *Disk) rereadsKeys() bool {
 	st := d.storage.Load()
-	return st != nil && st.fabric != nil && st.fabric.options.HostSecret != "" && st.fabric.options.Secrets != nil
+	if st == nil {
+		return false
+	}
+	f := st.fabric()
+	return f != nil && f.options.HostSecret != "" && f.options.Secrets != nil
 }
 
 // follow brings each disk in line with fresh settings. A mistake in one's leaves only that one as it is.
@@ -173,11 +180,11 @@ func (s *Sidecar) followSection(name string, spec DiskSpec) error {
 	if err := s.changes.checkSection(&spec); err != nil {
 		return err
 	}
-	if d != nil && !d.added.Load() && d.spec.Err == nil && spec.Err == nil {
+	if d != nil && !d.added.Load() && d.spec().Err == nil && spec.Err == nil {
 		switch running := d.storage.Load() != nil; {
-		case running && d.spec.volume() != spec.volume():
+		case running && d.spec().volume() != spec.volume():
 			return s.followSpec(d, spec) // it serves the old volume until a restart, so its changes stay
-		case !running && !d.single() && d.checkUnused() != nil && (d.spec.volume() != spec.volume() || !samePath(d.path, spec.Socket.Path)):
+		case !running && !d.single() && d.checkUnused() != nil && (d.spec().volume() != spec.volume() || !samePath(d.path, spec.Socket.Path)):
 			return control.CodeInUse.Errorf("a VM waits for the disk %s, so it keeps its volume and its socket; detach it, and reload again", name)
 		}
 	}
@@ -205,15 +212,15 @@ func (s *Sidecar) followSpec(d *Disk, spec DiskSpec) error {
 	added, running := s.changes.isAdded(d.name), d.storage.Load() != nil
 	d.added.Store(added)
 	switch {
-	case spec.Err != nil && (running || d.spec.Err == nil):
+	case spec.Err != nil && (running || d.spec().Err == nil):
 		return spec.Err
 	case running || d.single():
 		err := d.apply(reading{spec.Values, spec.Targets})
-		if err == nil {
+		if d.outdated.Store(spec.outdated); err == nil {
 			d.noteSettings(spec.Settings)
 		}
 		return err
-	case d.spec.sameAs(&spec):
+	case d.spec().sameAs(&spec):
 		return nil
 	}
 	others := slices.DeleteFunc(s.list(), func(other *Disk) bool { return other == d })

@@ -22,7 +22,14 @@ func (s *Sidecar) loadAdded() (disks []*Disk) {
 	return disks
 }
 
+// parseDisk is for settings that may be older than the disk's last move.
 func (s *Sidecar) parseDisk(name string, settings control.Settings) DiskSpec {
+	spec := s.parseNewDisk(name, settings)
+	spec.followMove()
+	return spec
+}
+
+func (s *Sidecar) parseNewDisk(name string, settings control.Settings) DiskSpec {
 	spec := s.latest.ParseDisk(name, settings)
 	s.placeSocket(&spec)
 	return spec

@@ -55,6 +55,8 @@ type Sidecar struct {
 	leaving  []*Disk // removed, and perhaps not stopped yet
 	exiting  bool
 
+	jobs jobList
+
 	mu     sync.Mutex // with changing, to write
 	disks  []*Disk
 	listed chan struct{} // closed once disks has those of the start

@@ -25,7 +25,8 @@ func (s *Sidecar) startSingle(ctx context.Context) (ended <-chan error, err erro
 	if spec.Socket, err = spec.Socket.inheritOnly(s.activated); err != nil {
 		return nil, err
 	}
-	if path := spec.Socket.Path; path != "" {
+	if spec.followMove(); spec.Socket.Path != "" {
+		path := spec.Socket.Path
 		o.Name, o.SocketDir = cmp.Or(o.Name, control.Name(path)), cmp.Or(o.SocketDir, filepath.Dir(path))
 	}
 	s.changing.Lock()
@@ -34,8 +35,8 @@ func (s *Sidecar) startSingle(ctx context.Context) (ended <-chan error, err erro
 	s.changes.follow(d.name, &spec)
 	s.changes.forgetAllBut([]string{d.name})
 	for i, other := range others {
-		if err := conflict(&spec, &other.spec); err != nil {
-			others[i] = s.newDisk(refused(other.spec, err), true)
+		if err := conflict(&spec, other.spec()); err != nil {
+			others[i] = s.newDisk(refused(*other.spec(), err), true)
 		}
 	}
 	// With other disks to serve, the process goes on without this one.
@@ -87,8 +88,8 @@ func (s *Sidecar) startSections(ctx context.Context) (ended <-chan error, err er
 	if err == nil {
 		s.servers = append(s.servers, server)
 		disks := s.restore(specs)
-		if len(disks) > 0 && !slices.ContainsFunc(disks, func(d *Disk) bool { return d.spec.Err == nil }) {
-			disks, err = nil, usage.Wrap(disks[0].spec.Err)
+		if len(disks) > 0 && !slices.ContainsFunc(disks, func(d *Disk) bool { return d.spec().Err == nil }) {
+			disks, err = nil, usage.Wrap(disks[0].spec().Err)
 		}
 		s.launchAll(disks)
 	}
@@ -157,6 +158,7 @@ func (s *Sidecar) placeSockets(o *Options) []DiskSpec {
 	specs := slices.Clone(o.Disks)
 	for i := range specs {
 		s.placeSocket(&specs[i])
+		specs[i].followMove()
 		// A VM that has the disk already would only hang.
 		if err := o.checkFolder(i); err != nil && !vhostuser.PeerLives(peerFile(specs[i].Socket.Path)) {
 			specs[i].Err = cmp.Or(specs[i].Err, err)

@@ -19,7 +19,7 @@ import (
 func (s *Sidecar) Info() control.SidecarInfo {
 	return control.SidecarInfo{
 		Name: s.options.Name, PID: os.Getpid(), Version: s.options.Version, LogLevel: s.logLevel.String(),
-		Disks: len(s.list()), MaxDisks: MaxDisks,
+		Disks: len(s.list()), MaxDisks: MaxDisks, SettingsFile: s.options.SettingsFile,
 	}
 }
 
@@ -81,6 +81,7 @@ func (d *Disk) Status() control.Status {
 		status.RestartNeeded = *names
 	}
 	d.describe(&status, d.meter.Latencies())
+	status.Jobs, status.SettingsOutdated = d.lastJobs(), d.outdated.Load()
 	status.SetOldest(d.meter.Oldest())
 	status.SetIncidents(d.meter.Incidents())
 	status.Complete()
@@ -89,19 +90,20 @@ func (d *Disk) Status() control.Status {
 
 // describe fills in what the storage and the server know.
 func (d *Disk) describe(status *control.Status, latencies *meter.Latencies) {
-	status.Target, status.FrontEnd.State = d.spec.target(), vhostuser.StateWaiting
+	status.Target, status.FrontEnd.State = d.spec().target(), vhostuser.StateWaiting
 	st := d.storage.Load()
 	if st == nil {
 		status.State = control.StateConnecting
 		if err := d.failure.Load(); err != nil {
-			if status.StartError = strings.ReplaceAll((*err).Error(), "\n", "; "); usage.Is(*err) || !onFabric(d.spec.Targets) {
+			if status.StartError = strings.ReplaceAll((*err).Error(), "\n", "; "); usage.Is(*err) || !onFabric(d.spec().Targets) {
 				status.State = control.StateFailed
 			}
 		}
 		return
 	}
-	if st.fabric != nil {
-		st.fabric.describe(status)
+	fabric := st.fabric()
+	if fabric != nil {
+		fabric.describe(status)
 	}
 	server := st.server.Load()
 	if server == nil {
@@ -110,8 +112,8 @@ func (d *Disk) describe(status *control.Status, latencies *meter.Latencies) {
 	}
 	info, stats := st.device.Info(), server.Stats()
 	status.Disk = control.Disk{
-		Size: info.Size, BlockSize: info.BlockSize, ReadOnly: info.ReadOnly || d.spec.ReadOnly,
-		Serial: d.spec.Serial, Identity: info.Identity,
+		Size: info.Size, BlockSize: info.BlockSize, ReadOnly: info.ReadOnly || d.spec().ReadOnly,
+		Serial: d.spec().Serial, Identity: info.Identity,
 	}
 	status.FrontEnd = control.FrontEnd{
 		State: stats.State, Problem: stats.Problem, Attached: stats.Attached, Migrating: stats.Migrating, PID: stats.PeerPID,
@@ -121,7 +123,7 @@ func (d *Disk) describe(status *control.Status, latencies *meter.Latencies) {
 	if stats.Problem != "" {
 		status.FrontEnd.ProblemSeconds = time.Since(stats.ProblemSince).Seconds()
 	}
-	if st.fabric == nil {
+	if status.Checkpoints = st.jobs.Load().Checkpoints(); fabric == nil {
 		status.Writer = d.localWriter(stats.Rings > 0)
 	}
 	status.Invalid, status.Replayed, status.InFlight = stats.Invalid, stats.Replayed, stats.InFlight
@@ -133,7 +135,7 @@ func (d *Disk) describe(status *control.Status, latencies *meter.Latencies) {
 // localWriter describes a file's lock, which is held while rings run.
 func (d *Disk) localWriter(running bool) control.Writer {
 	switch {
-	case d.spec.File == "" || d.spec.shared():
+	case d.spec().File == "" || d.spec().shared():
 		return control.Writer{Protection: control.ProtectionNone, State: control.WriterIdle}
 	case running:
 		return control.Writer{Protection: control.ProtectionLock, State: control.WriterHeld}

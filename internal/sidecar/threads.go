@@ -20,6 +20,8 @@ const (
 	waitingThreads = 4
 	// ampleThreads is the margin above which a limit needs no care.
 	ampleThreads = 512
+
+	threadsCure = "raise ulimit -u, or the service's TasksMax or LimitNPROC"
 )
 
 // threadBudget shares what a limit on threads allows among the file disks.
@@ -42,6 +44,17 @@ func (b *threadBudget) takeForFile(workers int, log *zap.Logger) (each int, give
 	}, err
 }
 
+// checkJob refuses a job for whose system calls a limit leaves too few threads.
+func (b *threadBudget) checkJob(disks int) error {
+	const eachDisk = 48
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if allowed, needed := threads.Allowed(), runtimeThreads+waitingThreads+runtime.GOMAXPROCS(0)+b.taken+disks*eachDisk; allowed < needed {
+		return fmt.Errorf("a limit leaves this process %d threads, and the job needs %d; %s", allowed, needed, threadsCure)
+	}
+	return nil
+}
+
 func (b *threadBudget) share(workers int, log *zap.Logger) (int, error) {
 	needed := func(procs, each int) int { return runtimeThreads + waitingThreads + b.taken + procs + workers*(1+each) }
 	// Lowered first: on a large host, one garbage collection starts dozens of threads.
@@ -52,15 +65,14 @@ func (b *threadBudget) share(workers int, log *zap.Logger) (int, error) {
 		runtime.GOMAXPROCS(usual)
 		return localdisk.MaxThreads, nil
 	}
-	const cure = "raise ulimit -u, or the service's TasksMax or LimitNPROC"
 	least := needed(procs, 1)
 	if allowed < least {
-		return 0, fmt.Errorf("a limit leaves this process %d threads, and a file disk needs %d; %s", allowed, least, cure)
+		return 0, fmt.Errorf("a limit leaves this process %d threads, and a file disk needs %d; %s", allowed, least, threadsCure)
 	}
 	// Half of what is spare stays for the other processes under the limit.
 	each := min(1+(allowed-least)/2/workers, localdisk.MaxThreads)
 	if each < localdisk.MaxThreads {
-		log.Warn("a limit on threads slows the disk; "+cure, zap.Int("allowed", allowed), zap.Int("requests_at_once", each*workers))
+		log.Warn("a limit on threads slows the disk; "+threadsCure, zap.Int("allowed", allowed), zap.Int("requests_at_once", each*workers))
 	}
 	// Meanwhile the runtime may start one more for each P, and one for the poller.
 	threads.Secure(needed(procs, each) - runtimeThreads - procs - 1)

@@ -5,10 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/nvme"
 )
 
@@ -45,11 +45,8 @@ func (r *run) checkFree(ctx context.Context) (nvme.VolumeStatus, error) {
 	switch {
 	case err != nil:
 		return v, fatal{err}
-	case v.LockHolder != "":
-		return v, r.inUse(v.LockHolder)
-	case len(v.Registrants) > 0:
-		holder := slices.IndexFunc(v.Registrants, func(each nvme.Registrant) bool { return each.Holder })
-		return v, r.inUse(v.Registrants[max(holder, 0)].Description)
+	case nvmeof.User(v) != "":
+		return v, r.inUse(nvmeof.User(v))
 	}
 	return v, nil
 }

@@ -66,17 +66,25 @@ func readLimited(path string) ([]byte, error) {
 	return data, err
 }
 
-// parse blames a bad line in a section on that section alone.
-func parse(name string, data []byte) (f file, err error) {
+func splitLines(name string, data []byte) ([]string, error) {
 	// A byte-order mark chooses the encoding. Without one, bytes stay as they
 	// are, since file names need not be UTF-8.
-	data, _, err = transform.Bytes(textunicode.BOMOverride(encoding.Nop.NewDecoder()), data)
+	data, _, err := transform.Bytes(textunicode.BOMOverride(encoding.Nop.NewDecoder()), data)
 	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimRight(string(data), "\x1a"))
 	if err != nil || strings.ContainsRune(text, 0) {
-		return f, fmt.Errorf("%s is not a text file; save it as UTF-8", name)
+		return nil, fmt.Errorf("%s is not a text file; save it as UTF-8", name)
+	}
+	return strings.Split(text, "\n"), nil
+}
+
+// parse blames a bad line in a section on that section alone.
+func parse(name string, data []byte) (f file, err error) {
+	lines, err := splitLines(name, data)
+	if err != nil {
+		return f, err
 	}
 	size := 0
-	for i, line := range strings.Split(text, "\n") {
+	for i, line := range lines {
 		if line = trim(line); line == "" || line[0] == '#' || line[0] == ';' {
 			continue
 		}

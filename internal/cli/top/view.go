@@ -125,6 +125,9 @@ func (m *model) notes(s screen) []string {
 		if r.LastError.Message != "" && m.at.Sub(r.LastError.Time()) < recentError {
 			waits = append(waits, s.line(faint, r.label+": last error "+r.LastError.Describe(m.at)))
 		}
+		if job, _ := r.LastJob(""); job.State == control.JobRunning {
+			waits = append(waits, s.paragraph(faint, r.label+": "+job.String())...)
+		}
 		if len(r.Fences) > 0 {
 			waits = append(waits, s.line(faint, r.label+": overlapping writes wait behind "+control.Count(len(r.Fences), "fence", "fences")))
 		}

@@ -1,6 +1,7 @@
 package localdisk
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/mark"
 )
 
 // sizeInterval is how often the size is looked at. inotify would report every
@@ -24,7 +26,10 @@ type disk struct {
 	fd       int
 	isDevice bool
 	info     block.Info // but for Size
+	name     string     // see VolumeName
 	log      *zap.Logger
+
+	acceptMarked bool
 
 	threads  int // the most for each queue
 	shared   bool
@@ -69,8 +74,25 @@ func (d *disk) Start() error {
 		// file systems see to that themselves.
 		_ = unix.Fadvise(d.fd, 0, 0, unix.FADV_DONTNEED)
 	}
+	if _, err := d.checkMark(); err != nil {
+		d.unlock()
+		return fmt.Errorf("disk %q: %w", d.file.Name(), err)
+	}
+	d.acceptMarked = false
 	d.checkSize()
 	return nil
+}
+
+// checkMark returns the first sector.
+func (d *disk) checkMark() ([]byte, error) {
+	start := make([]byte, mark.Size)
+	if _, err := d.file.ReadAt(start, 0); err != nil && !errors.Is(err, io.EOF) {
+		return nil, fmt.Errorf("%w: check the storage behind it", err)
+	}
+	if d.acceptMarked {
+		return start, nil
+	}
+	return start, mark.Check(start, d.name)
 }
 
 // Stop writes the cache out, as QEMU does, so that the next holder of the lock

@@ -1,10 +1,10 @@
 package localdisk
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"math/bits"
 	"os"
@@ -32,7 +32,9 @@ type Options struct {
 	BlockSize uint32
 	// Threads lowers the number of threads that each queue may use from [MaxThreads].
 	Threads int
-	Logger  *zap.Logger
+	// AcceptMarked lets the first Start have the file even if it has a [mark.Mark].
+	AcceptMarked bool
+	Logger       *zap.Logger
 }
 
 // OpenFile serves a raw file or a block device through the host's page cache.
@@ -71,7 +73,7 @@ func openFile(path string, o Options) (*disk, error) {
 	d := &disk{
 		file: file, fd: int(file.Fd()), claim: -1, lockWait: lockWait, shared: o.Shared, fdatasync: unix.Fdatasync, seek: unix.Seek,
 		log:     SampledLogger(o.Logger).With(zap.String("file", path)),
-		threads: cmp.Or(o.Threads, MaxThreads),
+		threads: cmp.Or(o.Threads, MaxThreads), acceptMarked: o.AcceptMarked,
 		resized: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
 	if err = d.describe(o); err == nil {
@@ -122,8 +124,9 @@ func (d *disk) describe(o Options) error {
 		// Inode numbers are reused at once; with the time of birth they are not.
 		Identity:  fmt.Sprintf("file:%d:%d:%d:%d.%09d", st.Dev_major, st.Dev_minor, st.Ino, st.Btime.Sec, st.Btime.Nsec),
 		BlockSize: cmp.Or(o.BlockSize, sectorSize), ReadOnly: o.ReadOnly,
-		MaxDiscard: maxDiscard, MaxWriteZeroes: maxWriteZeroes,
+		MaxDiscard: maxDiscard, MaxWriteZeroes: maxWriteZeroes, SplitsRanges: true,
 	}
+	d.name = fmt.Sprint("file ", st.Ino)
 	if d.isDevice = st.Mode&unix.S_IFMT == unix.S_IFBLK; d.isDevice {
 		if err := d.describeDevice(o, &st); err != nil {
 			return err
@@ -153,6 +156,8 @@ func (d *disk) describeDevice(o Options, st *unix.Statx_t) error {
 	var sequence uint64
 	_ = ioctl(d.fd, unix.BLKGETDISKSEQ, &sequence)
 	d.info.Identity = fmt.Sprintf("device:%d:%d:%d", st.Rdev_major, st.Rdev_minor, sequence)
+	length, _ := d.length()
+	d.name = fmt.Sprint("block device ", length)
 	d.info.BlockSize = cmp.Or(o.BlockSize, logical)
 	d.info.OptimalIOSize = optimal
 	if bits.OnesCount32(physical) == 1 {
@@ -185,12 +190,9 @@ func (d *disk) checkContents() error {
 	}
 	d.size.Store(length - tail)
 
-	var magic [4]byte
-	if _, err := d.file.ReadAt(magic[:], 0); err != nil && !errors.Is(err, io.EOF) {
-		return fmt.Errorf("%w: check the storage behind it", err)
-	}
-	if string(magic[:]) != "QFI\xfb" {
-		return nil
+	start, err := d.checkMark()
+	if err != nil || !bytes.HasPrefix(start, []byte("QFI\xfb")) {
+		return err
 	}
 	// A guest can write this header itself, and must not lock itself out by it.
 	const cure = "only raw images are served: convert it with qemu-img convert -O raw"

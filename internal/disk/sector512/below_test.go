@@ -116,3 +116,5 @@ func (b *below) completeOne(rng *rand.Rand, failEvery int) {
 		b.complete(rng.IntN(len(b.open)), err)
 	}
 }
+
+func (*below) Run() uint64 { return 1 }

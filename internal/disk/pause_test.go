@@ -68,8 +68,11 @@ func TestLayersChangeUnderLoad(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	d, socket := New(file, sector512.New(4096)), servetest.Socket(t)
-	t.Cleanup(func() { _ = d.Close() })
+	d, socket := New(file), servetest.Socket(t)
+	t.Cleanup(func() { _, _ = d.Close(), file.Close() })
+	if err := d.Replace(t.Context(), nil, sector512.New(4096)); err != nil {
+		t.Fatal(err)
+	}
 	servetest.ServeDevice(t, d, socket)
 	vm := servetest.Attach(t, socket)
 
@@ -84,20 +87,19 @@ func TestLayersChangeUnderLoad(t *testing.T) {
 	defer load.Wait()
 	defer stop()
 	rng := rand.New(rand.NewPCG(1, 0))
+	var last Layer
 	for swaps := 0; swaps < 100 && ctx.Err() == nil; {
-		// Some swaps give up, in the middle of their drain.
+		// Some pauses give up, in the middle of their drain.
 		limited, cancel := context.WithTimeout(ctx, []time.Duration{20 * time.Microsecond, time.Minute}[rng.IntN(2)])
 		top := &counter{t: t}
-		err := d.Swap(limited, top, sector512.New(4096))
+		err := d.Replace(limited, last, top)
 		if cancel(); err != nil {
 			continue
 		}
+		last = top
 		for swaps++; rng.IntN(2) == 0 && top.seen.Load() == 0 && ctx.Err() == nil; {
 			time.Sleep(time.Millisecond)
 		}
-	}
-	if err := d.Swap(ctx); err == nil {
-		t.Error("the VM's disk changed its block size")
 	}
 }
 
@@ -116,6 +118,7 @@ type stalledQueue struct {
 
 func (*stalled) Info() block.Info                              { return block.Info{} }
 func (s *stalled) OpenQueue(block.Waiter) (block.Queue, error) { return &s.stalledQueue, nil }
+func (*stalled) Run() uint64                                   { return 1 }
 func (s *stalled) Recovered(uint64)                            { s.recovered = true }
 func (q *stalledQueue) Submit(reqs []*block.Request)           { q.open = append(q.open, reqs...) }
 func (*stalledQueue) Cancel(func(*block.Request) bool)         {}
@@ -132,14 +135,14 @@ type wakeUps struct {
 
 func (w wakeUps) Wake() { w.woken <- struct{}{} }
 
-func TestASwapThatCannotDrainLeavesTheDiskAsItWas(t *testing.T) {
+func TestAPauseThatCannotDrainLeavesTheDiskAsItWas(t *testing.T) {
 	storage, w, unused := new(stalled), wakeUps{woken: make(chan struct{}, 2)}, &counter{t: t}
 	d, done := New(storage), make([]*block.Request, 4)
 	q, _ := d.OpenQueue(w)
 	q.Submit([]*block.Request{{}})
 	ctx, giveUp := context.WithCancel(t.Context())
 	result := make(chan error)
-	go func() { result <- d.Swap(ctx, unused) }()
+	go func() { result <- d.Replace(ctx, nil, unused) }()
 	<-w.woken
 
 	replay, canceled := &block.Request{Op: block.OpWrite, Flags: block.Replay}, new(block.Request)
@@ -153,7 +156,7 @@ func TestASwapThatCannotDrainLeavesTheDiskAsItWas(t *testing.T) {
 	}
 	giveUp()
 	err := <-result
-	if q.Poll(done); err == nil || len(storage.open) != 2 || unused.seen.Load() != 0 || len(d.Layers()) != 0 {
-		t.Errorf("the swap ended with %v, and storage has %d requests", err, len(storage.open))
+	if q.Poll(done); err == nil || len(storage.open) != 2 || unused.seen.Load() != 0 || len(d.graph.Load().layers) != 0 {
+		t.Errorf("the pause ended with %v, and storage has %d requests", err, len(storage.open))
 	}
 }

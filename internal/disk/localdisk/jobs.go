@@ -1,0 +1,52 @@
+package localdisk
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+)
+
+// These methods are for jobs, which may block.
+
+// Execute serves a request on the caller's goroutine.
+func (d *disk) Execute(r *block.Request) error { return (&executor{disk: d}).execute(r) }
+
+// Allocation tells whether the bytes from offset are a hole, and how far that holds.
+func (d *disk) Allocation(offset, length uint64) (run uint64, hole bool) {
+	data, err := unix.Seek(d.fd, int64(offset), unix.SEEK_DATA)
+	if errors.Is(err, unix.ENXIO) {
+		end, _ := d.length()
+		return length, end >= offset+length // what was cut off is no hole
+	}
+	if err == nil && uint64(data) > offset {
+		return min(uint64(data)-offset, length), true
+	}
+	if end, err := unix.Seek(d.fd, int64(offset), unix.SEEK_HOLE); err == nil && uint64(end) > offset {
+		return min(uint64(end)-offset, length), false
+	}
+	return length, false
+}
+
+// VolumeName has no device number, since those differ between hosts and boots.
+func (d *disk) VolumeName() string { return d.name }
+
+// Stamp changes when anybody writes the file. A block device has none.
+func (d *disk) Stamp() uint64 {
+	var st unix.Stat_t
+	if d.isDevice || unix.Fstat(d.fd, &st) != nil {
+		return 0
+	}
+	return uint64(st.Mtim.Nano())
+}
+
+// Execute makes the null disk read as zeroes to a job.
+func (null) Execute(r *block.Request) error {
+	for i := 0; r.Op == block.OpRead && i < len(r.Segments); i++ {
+		clear(r.Segments[i].Data)
+	}
+	return nil
+}
+
+func (null) Allocation(_, length uint64) (run uint64, hole bool) { return length, true }
