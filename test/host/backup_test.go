@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
@@ -140,13 +139,6 @@ func TestABackupFailsAndTheGuestDoesNot(t *testing.T) {
 }
 
 func TestAMapThatMayLackAWriteIsBroken(t *testing.T) {
-	serveWith := func(d *faultrig.Disk, binary string) {
-		d.Signal(syscall.SIGTERM)
-		d.Wait()
-		d.Binary = binary
-		d.Start()
-		d.Write(1, 'x')
-	}
 	concurrently(t, map[string]func(*testing.T, *faultrig.Disk, string) *faultrig.Disk{
 		"shut down, migrated": func(t *testing.T, d *faultrig.Disk, _ string) *faultrig.Disk {
 			d.Must(d.VM.Close())
@@ -158,9 +150,14 @@ func TestAMapThatMayLackAWriteIsBroken(t *testing.T) {
 			d.Start()
 			return faultrig.Attach(t, d.Sidecar)
 		},
-		"a sidecar that did not keep": func(t *testing.T, d *faultrig.Disk, _ string) *faultrig.Disk {
-			serveWith(d, rig.ReleasedBinary(t))
-			serveWith(d, rig.Binary(t))
+		"a sidecar that did not keep": func(_ *testing.T, d *faultrig.Disk, _ string) *faultrig.Disk {
+			// An older build does not see the folder.
+			for _, names := range [][2]string{{".checkpoints", ".hidden"}, {".hidden", ".checkpoints"}} {
+				d.Stop()
+				d.Must(os.Rename(d.Socket+names[0], d.Socket+names[1]))
+				d.Start()
+				d.Write(1, 'x')
+			}
 			return d
 		},
 		"another writer": func(t *testing.T, d *faultrig.Disk, file string) *faultrig.Disk {

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/loadtest"
@@ -183,7 +184,7 @@ func TestAStalledDestinationDoesNotStallTheGuest(t *testing.T) {
 }
 
 func TestTheMarkDecidesAfterACrashInTheSwitchOver(t *testing.T) {
-	concurrently(t, map[string]bool{"it has landed": true, "it is lost": false}, func(t *testing.T, lands bool) {
+	concurrently(t, map[string]string{"it has landed": "before", "it lands late": "after", "it is lost": "never"}, func(t *testing.T, lands string) {
 		from, to := newReservableStorage(t), newSecondStorage(t, nil)
 		d := from.start("--fence-time", "300ms")
 		writes := faultrig.StartSequence(t, jobDiskSize, d)
@@ -192,13 +193,21 @@ func TestTheMarkDecidesAfterACrashInTheSwitchOver(t *testing.T) {
 			return isFakeWrite(c) && bytes.HasPrefix(c.Data, []byte("vhost-blk-rdma mark"))
 		})
 		rig.Command(t, "move", d.Socket, "--target", to.url(), "--no-wait")
-		disk, call := from, from.await(held)
-		if d.Freeze(); lands {
-			disk = to
+		disk, call := to, from.await(held)
+		d.Kill()
+		from.Intercept(nil)
+		switch lands {
+		case "before":
+			call.Execute()
+		case "never":
+			disk = from
+			call.Fail(nvmespec.StatusCapacityExceeded)
+		}
+		if d.Launch(); lands == "after" {
+			d.WaitLog("asking its source")
+			time.Sleep(time.Second) // in which a sidecar that did not wait would serve the source
 			call.Execute()
 		}
-		from.Intercept(nil)
-		d.Restart()
 		writes.Advance(50)
 		d.Restart()
 		writes.Advance(50)
