@@ -39,6 +39,8 @@ overrides:
       - ibverbs-providers
       - systemd | systemd-standalone-sysusers
       - systemd | systemd-standalone-tmpfiles
+    recommends:
+      - qemu-utils
     suggests:
       - libvirt-clients
   rpm:
@@ -47,5 +49,6 @@ overrides:
     # The program loads it only for a device that needs it. RHEL has it in libibverbs.
     recommends:
       - libmlx5.so.1()(64bit)
+      - /usr/bin/qemu-img
     suggests:
       - libvirt-client

@@ -76,5 +76,5 @@ need_compiler() {
 
 need_e2e() {
 	need_compiler
-	need_packages apparmor cpio git libnbd-bin libvirt-{clients,daemon,daemon-driver-qemu} libxml2-utils mtools qemu-{system-x86,utils} syslinux systemd
+	need_packages apparmor cpio git jq libnbd-bin libvirt-{clients,daemon,daemon-driver-qemu} libxml2-utils mtools qemu-{system-x86,utils} syslinux systemd
 }

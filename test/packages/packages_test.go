@@ -278,7 +278,7 @@ func describeSystemToRPM(t *testing.T) {
 func checkRPM(t *testing.T) {
 	generated := shell(t, "echo "+program+" | /usr/lib/rpm/elfdeps --requires | grep -v '^rtld' | sort -u")
 	want(t, "the list of libraries", shell(t, "rpm --query --requires "+name+" | grep -F .so | sort"), generated)
-	want(t, "what provides the recommended library", shell(t, `rpm --query --queryformat '%{NAME}' --whatprovides "$(rpm --query --recommends `+name+`)"`), "system")
+	want(t, "what provides the recommended library", shell(t, `rpm --query --queryformat '%{NAME}' --whatprovides "$(rpm --query --recommends `+name+` | grep -F .so)"`), "system")
 	want(t, "what rpm --verify finds", shell(t, "rpm --verify "+name), "")
 	want(t, "the folders of others that it owns", shell(t, "rpm --query --queryformat '[%{FILEMODES:perms} %{FILENAMES}\\n]' "+name+" | sed -n '/^d/{/"+name+"/!p}'"), "")
 }

@@ -3,6 +3,8 @@ package rig
 import (
 	"bytes"
 	"io"
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/guestagent/workload"
@@ -50,4 +52,14 @@ func BootFirmware(t testing.TB, q QEMU, socket string, store io.ReaderAt) {
 	if !bytes.Equal(written, BootableImage()[512:]) {
 		t.Error("the sectors that the boot sector copied differ from their source")
 	}
+}
+
+// InstallLinux puts the test guest and a boot loader on a raw image.
+func InstallLinux(t testing.TB, image string, boot Boot) {
+	t.Helper()
+	config := Dir(t) + "/syslinux.cfg"
+	must(t, os.WriteFile(config, []byte("default /vmlinuz initrd=/initrd "+boot.Append+"\n"), 0o644))
+	Run(t, "mformat", "-i", image, "::")
+	Run(t, "syslinux", "--install", image)
+	Run(t, "mcopy", "-i", image, filepath.Dir(boot.Kernel)+"/vmlinuz", boot.Initrd, config, "::")
 }

@@ -72,11 +72,7 @@ func MoveBootToDisk(t testing.TB, domainFile, image string) {
 	t.Helper()
 	var domain libvirtxml.Domain
 	must(t, domain.Unmarshal(readAttribute(t, domainFile)))
-	config := Dir(t) + "/syslinux.cfg"
-	must(t, os.WriteFile(config, []byte("default /vmlinuz initrd=/initrd "+domain.OS.Cmdline+"\n"), 0o644))
-	Run(t, "mformat", "-i", image, "::")
-	Run(t, "syslinux", "--install", image)
-	Run(t, "mcopy", "-i", image, imageFile(t, "guest/vmlinuz"), domain.OS.Initrd, config, "::")
+	InstallLinux(t, image, Boot{Kernel: domain.OS.Kernel, Initrd: domain.OS.Initrd, Append: domain.OS.Cmdline})
 	domain.OS.Kernel, domain.OS.Initrd, domain.OS.Cmdline = "", "", ""
 	text, err := domain.Marshal()
 	must(t, err)

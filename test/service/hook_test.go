@@ -43,7 +43,7 @@ func TestHook(t *testing.T) {
 
 	subsystem := rig.NewSubsystem(t)
 	h := &hookTest{volumes: map[string]*rig.Namespace{}}
-	for _, disk := range []string{"root", "a", "b", "hot"} {
+	for _, disk := range []string{"root", "a", "b", "hot", "spare"} {
 		h.volumes[disk] = subsystem.AddNamespace(rig.NamespaceOptions{})
 	}
 	h.port = subsystem.AddPort(rig.RDMA, "192.0.2.1")
@@ -66,6 +66,7 @@ func TestHook(t *testing.T) {
 		{"failed attach", h.testFailedAttach, true},
 		{"attach", h.testAttach, false},
 		{"kill", h.testKill, false},
+		{"backup and move", h.testBackupAndMove, false},
 		{"libvirtd restart", h.testLibvirtRestart, true},
 		{"managed save", h.testManagedSave, true},
 		{"failed migrations", h.testFailedMigrations, true},
@@ -128,7 +129,7 @@ func wantFailure(t *testing.T, cause, name string, args ...string) {
 const leftovers = `systemctl list-units --state=active,activating,deactivating,failed --plain --no-legend 'vhost-blk-rdma-vm*'
 	pgrep --list-full --ns $$ --nslist pid --full '^/usr/bin/vhost-blk-rdma .*--socket-dir'
 	find /run/vhost-blk-rdma/vm /run/systemd/dynamic-uid -mindepth 1 2>/dev/null
-	find /var/lib/private/vhost-blk-rdma-vm ! -type d ! -name '*.state*' ! -name '*.permanent' 2>/dev/null
+	find /var/lib/private/vhost-blk-rdma-vm ! -type d ! -name '*.state*' ! -name '*.permanent' ! -name '*.move' 2>/dev/null
 	true`
 
 func wantNothingLeft(t *testing.T) {
@@ -278,6 +279,27 @@ func (h *hookTest) testKill(t *testing.T) {
 		rig.Run(t, "systemctl", "restart", sidecarUnit)
 		h.echo(t, "root", "a", "b", "hot")
 	}
+}
+
+// The later steps migrate and start the domain with the metadata that the move has edited.
+func (h *hookTest) testBackupAndMove(t *testing.T) {
+	// The sidecar's own /tmp is another.
+	uri := strings.TrimSpace(rig.Run(t, program, "backup", "begin", "vm/a", "--nbd", rig.Dir(t)+"/nbd", "--checkpoint", "first"))
+	rig.Run(t, "nbdcopy", uri, "null:")
+	rig.Run(t, program, "backup", "end", "vm/a")
+
+	old := h.url("a")
+	h.volumes["a"], h.volumes["spare"] = h.volumes["spare"], h.volumes["a"]
+	wantFailure(t, "cannot name a file", program, "move", "vm/a", "--blk-file", "/tmp/disk")
+	rig.Run(t, program, "move", "vm/a", "--target", h.url("a"), "--force")
+	for _, text := range []string{definition(t), definition(t, "--inactive")} {
+		if strings.Contains(text, old) || !strings.Contains(text, h.url("a")) {
+			t.Errorf("after the move, the domain is:\n%s", text)
+		}
+	}
+	h.echo(t, "root", "a", "b", "hot")
+	rig.Run(t, "systemctl", "kill", "--signal=KILL", sidecarUnit)
+	h.echo(t, "root", "a", "b", "hot")
 }
 
 func (h *hookTest) testLibvirtRestart(t *testing.T) {
