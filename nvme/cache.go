@@ -2,6 +2,7 @@ package nvme
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"go.uber.org/zap"
@@ -130,6 +131,33 @@ func (h *Host) flushCaches(ctx context.Context, deadline instant) {
 			h.countUnflushed(c)
 		}
 	}
+}
+
+// FlushCaches makes every write durable that has ended, without a queue. It sends nothing
+// unless [Options.Writeback] leaves writes in a cache.
+func (h *Host) FlushCaches(ctx context.Context) error {
+	var flushes []*controlCommand
+	var err error
+	h.mu.Lock()
+	for _, p := range h.paths {
+		switch c := p.controller; {
+		case c == nil || c.lost != nil || !c.writeback:
+		case c.usable():
+			flushes = append(flushes, h.post(c, h.IOTimeout, spec.Admin(spec.IOFlush, c.ns.id), nil))
+		case c.dirty():
+			err = errors.New("a path with unflushed writes is out of use")
+		}
+	}
+	if h.Writeback && h.noPathSince != never {
+		err = errors.New("no path is live")
+	}
+	h.mu.Unlock()
+	for i := 0; err == nil && i < len(flushes); i++ {
+		if err = h.waitFor(ctx, func() instant { return when(flushes[i].done) }); err == nil {
+			err = flushes[i].err
+		}
+	}
+	return err
 }
 
 // flushBeforeLeaving empties the cache behind a path that is being removed.

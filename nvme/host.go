@@ -29,7 +29,8 @@ type Host struct {
 	started  instant
 	resized  chan struct{}
 	snapshot atomic.Pointer[snapshot]
-	tallies  []tally // by worker
+	tallies  []tally                   // by worker
+	presence atomic.Pointer[flockFile] // while a VM is attached
 
 	storing sync.Mutex // orders writes of the state file; taken before mu
 	stored  record     // the last that was written

@@ -156,7 +156,15 @@ func (files) CheckLockDir(dir string) error {
 	return nil
 }
 
-func (files) OpenLock(path string) (lockFile, error) {
+func (sys files) OpenLock(path string) (lockFile, error) {
+	file, err := sys.openLock(path)
+	if err != nil {
+		return nil, err
+	}
+	return file, nil
+}
+
+func (files) openLock(path string) (flockFile, error) {
 	// Linux refuses O_CREAT on another user's file in a sticky folder, so that comes second.
 	const flags = os.O_RDWR | unix.O_NOFOLLOW | unix.O_NONBLOCK
 	f, err := os.OpenFile(path, flags, 0)
@@ -169,12 +177,12 @@ func (files) OpenLock(path string) (lockFile, error) {
 		}
 	}
 	if err != nil {
-		return nil, err
+		return flockFile{}, err
 	}
 	var st unix.Stat_t
 	if err := unix.Fstat(int(f.Fd()), &st); err != nil || st.Mode&unix.S_IFMT != unix.S_IFREG || st.Nlink > 1 {
 		_ = f.Close()
-		return nil, fmt.Errorf("%s is not a plain file with one name", path)
+		return flockFile{}, fmt.Errorf("%s is not a plain file with one name", path)
 	}
 	return flockFile{f}, nil
 }

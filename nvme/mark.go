@@ -61,6 +61,17 @@ func (h *Host) checkMark(ctx context.Context) error {
 	return mark.Check(read.data, h.VolumeName())
 }
 
+// checkMarkUnowned is for the start of a VM that will not take the volume.
+func (h *Host) checkMarkUnowned() error {
+	h.mu.Lock()
+	looks := h.ns != nil && !h.exclusive() && !h.AcceptMarked
+	h.mu.Unlock()
+	if !looks {
+		return nil
+	}
+	return h.checkMark(context.Background())
+}
+
 // checkMark is the last step in taking the volume, so nobody can mark it afterwards.
 func (k *claimLoop) checkMark() (unmarked bool, err error) {
 	h := k.host

@@ -143,7 +143,10 @@ func (h *Host) awaitAnswer(number uint64, deadline instant) {
 }
 
 // Attach implements [block.Exclusive].
-func (h *Host) Attach(c block.Client) { h.request(func(*ownership) { h.attach(c) }) }
+func (h *Host) Attach(c block.Client) {
+	h.announce(!c.ReadOnly && !h.Info().ReadOnly)
+	h.request(func(*ownership) { h.attach(c) })
+}
 
 // attach needs h.mu.
 func (h *Host) attach(c block.Client) {
@@ -172,6 +175,7 @@ func (h *Host) attachUnknown() {
 
 // Detach implements [block.Exclusive].
 func (h *Host) Detach(restarting bool) {
+	h.setPresence(nil)
 	h.request(func(o *ownership) {
 		if !o.attached {
 			return
@@ -197,6 +201,9 @@ func (h *Host) demand() (number uint64) {
 
 // Start implements [block.Starter]. From here on a crash may leave writes open.
 func (h *Host) Start() error {
+	if err := h.checkMarkUnowned(); err != nil {
+		return err
+	}
 	if err := h.save(func() { h.inUse = true }); err != nil {
 		return err
 	}
@@ -222,14 +229,14 @@ func (h *Host) Stop() {
 }
 
 // Confirm waits until a fresh look at the lock and the reservation shows that the running
-// VM has the volume. If ctx ends first, the error says what is in the way.
+// VM has the volume, unless that is read-only. If ctx ends first, the error says what is in the way.
 func (h *Host) Confirm(ctx context.Context) error {
 	var check uint64
 	h.change(func() { h.own.checks++; check = h.own.checks })
 	var problem string
 	err := h.waitFor(ctx, func() instant {
 		problem = h.own.problem
-		return when(h.own.held && h.own.checked >= check)
+		return when(h.info.ReadOnly || h.own.held && h.own.checked >= check)
 	})
 	if err != nil {
 		return errors.New(cmp.Or(problem, "the target does not confirm who has the volume; check the disk's paths"))

@@ -95,6 +95,11 @@ func (f *backupBeginFlags) run(ctx context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
+	for _, d := range disks {
+		if err := checkEnded(ctx, client, d); err != nil {
+			return err
+		}
+	}
 	want, err := f.request(disks...)
 	if err == nil && f.link != "" {
 		want.Note, err = filepath.Abs(f.link)
@@ -113,12 +118,9 @@ func (f *backupBeginFlags) run(ctx context.Context, args []string) error {
 	} else if err != nil {
 		return err
 	}
-	// A service cannot bind a socket outside its own folders.
-	if link := want.Note; link != "" && link != backup.Socket {
-		if err := os.Symlink(backup.Socket, link); err != nil {
-			_, _ = cancelJob(ctx, client, backup.ID)
-			return fmt.Errorf("--nbd %s: %w; name a path in a folder that this user can write", f.link, errors.Unwrap(err))
-		}
+	if err := f.makeLinks(backup, disks); err != nil {
+		_, _ = cancelJob(ctx, client, backup.ID)
+		return err
 	}
 	if f.json {
 		return printJSON(os.Stdout, backup)
@@ -126,6 +128,21 @@ func (f *backupBeginFlags) run(ctx context.Context, args []string) error {
 	for _, name := range backup.Disks {
 		socket := strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(cmp.Or(want.Note, backup.Socket)))
 		fmt.Printf("nbd+unix:///%s?socket=%s\n", url.PathEscape(name), socket)
+	}
+	return nil
+}
+
+func (f *backupBeginFlags) makeLinks(backup control.Job, disks []control.Status) error {
+	// A service cannot bind a socket outside its own folders.
+	if link := backup.Note; link != "" && link != backup.Socket {
+		if err := os.Symlink(backup.Socket, link); err != nil {
+			return fmt.Errorf("--nbd %s: %w; name a path in a folder that this user can write", f.link, errors.Unwrap(err))
+		}
+	}
+	for _, d := range disks {
+		if err := tokenOf(d.Socket).set(backup.ID); err != nil {
+			return err
+		}
 	}
 	return nil
 }
@@ -159,7 +176,7 @@ func backupEndCommand() command {
 			"and the older ones stay. It ends the backup for all its disks.",
 		examples: []string{program + " backup end vm1"},
 		setup: func(fs *pflag.FlagSet) action {
-			cancel := fs.Bool("cancel", false, "the client has failed, so drop the backup's checkpoint")
+			cancel := fs.Bool("cancel", false, "drop the backup and its checkpoint, since the client has failed; this also stops an export")
 			return func(ctx context.Context, args []string) error { return endBackups(ctx, args, *cancel) }
 		},
 	}
@@ -176,24 +193,48 @@ func endBackups(ctx context.Context, names []string, cancel bool) error {
 	var failures []error
 	seen := map[string]bool{}
 	for _, d := range disks {
-		backup, found := d.LastJob(control.KindBackup)
-		switch none := !found || backup.State == control.JobDone || strings.HasPrefix(backup.ID, exportPrefix); {
-		case none && !cancel:
-			failures = append(failures, fmt.Errorf("no backup of %s is running; if one was begun and not ended, it has failed with a restart of the sidecar", control.Printable(d.Name)))
-		case none || seen[backup.ID]:
-		default:
-			if seen[backup.ID] = true; cancel {
-				_, err = client.CancelJob(ctx, backup.ID)
-			} else {
-				err = finishBackup(ctx, client, backup.ID)
-			}
-			failures = append(failures, err)
-			if target, _ := os.Readlink(backup.Note); target == backup.Socket {
-				_ = os.Remove(backup.Note)
-			}
+		token := tokenOf(d.Socket)
+		backup, _ := d.LastJob(control.KindBackup)
+		id := token.id()
+		// An export and the API leave no token.
+		if backup.State == control.JobRunning && (cancel || id == "" && !strings.HasPrefix(backup.ID, exportPrefix)) {
+			id = backup.ID
 		}
+		if id != "" && !seen[id] {
+			seen[id] = true
+			failures = append(failures, endBackup(ctx, client, id, cancel))
+		}
+		token.remove()
+	}
+	if len(seen) == 0 && !cancel {
+		return fmt.Errorf("no backup of %s is running", control.Printable(disks[0].Name))
 	}
 	return errors.Join(failures...)
+}
+
+func endBackup(ctx context.Context, client *control.Client, id string, cancel bool) error {
+	backup, err := client.Job(ctx, id)
+	switch {
+	case err != nil && control.CodeOf(err) != control.CodeNotFound:
+		return err
+	case err != nil && cancel:
+		return nil
+	case err != nil:
+		return errors.New("the backup has failed with a restart of the sidecar; repeat it")
+	case cancel:
+		_, err = client.CancelJob(ctx, id)
+	default:
+		err = finishBackup(ctx, client, id)
+	}
+	if target, _ := os.Readlink(backup.Note); target == backup.Socket {
+		_ = os.Remove(backup.Note)
+	}
+	for _, name := range backup.Disks {
+		if d, err := client.Disk(ctx, name); err == nil && tokenOf(d.Socket).id() == id {
+			tokenOf(d.Socket).remove()
+		}
+	}
+	return err
 }
 
 func finishBackup(ctx context.Context, client *control.Client, id string) error {

@@ -5,6 +5,8 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"os/signal"
+	"syscall"
 
 	"github.com/spf13/pflag"
 
@@ -52,6 +54,8 @@ func (f *exportFlags) run(ctx context.Context, args []string) error {
 	if f.given() && len(args) != 1 || !f.given() && len(args) != 2 {
 		return usage.Errorf("name the disk and the image, as in: %[1]s export vm1 vm1.qcow2, or %[1]s export --target URL vm1.qcow2", program)
 	}
+	ctx, stop := signal.NotifyContext(ctx, syscall.SIGHUP) // so that a lost terminal leaves no draft
+	defer stop()
 	path := args[len(args)-1]
 	to, err := image.NewOutput(ctx, path, f.format, f.force)
 	if err != nil {

@@ -122,6 +122,14 @@ func (b *Backup) about(d Member, err error) error {
 
 // fixInstant has every disk paused at once.
 func (b *Backup) fixInstant(ctx context.Context) error {
+	// This leaves little for the flush that the guest waits for.
+	for _, e := range b.exports {
+		limited, cancel := context.WithTimeout(ctx, blockio.Timeout)
+		err := flushCaches(limited, e.Runner.disk.Storage())
+		if cancel(); err != nil {
+			return b.about(e.Member, err)
+		}
+	}
 	defer b.notePause(time.Now())
 	ctx, cancel := context.WithTimeout(ctx, drainPatience)
 	defer cancel()
@@ -135,7 +143,7 @@ func (b *Backup) fixInstant(ctx context.Context) error {
 		pauses[i] = p
 	}
 	for i, e := range b.exports {
-		if err := e.fixInstant(pauses[i]); err != nil {
+		if err := e.fixInstant(ctx, pauses[i]); err != nil {
 			return b.about(e.Member, err)
 		}
 	}
@@ -228,7 +236,7 @@ func (e *export) prepare(ctx context.Context) (err error) {
 	return err
 }
 
-func (e *export) fixInstant(p *disk.Pause) error {
+func (e *export) fixInstant(ctx context.Context, p *disk.Pause) error {
 	switch storage := e.Runner.disk.Storage(); {
 	case !p.Running():
 		return errPaused
@@ -236,6 +244,10 @@ func (e *export) fixInstant(p *disk.Pause) error {
 		return errFenced
 	case storage.Info().Size != e.source.Size:
 		return control.CodeBusy.Errorf("the disk has just changed its size; try again")
+	}
+	// A target that lost its cache later would change the disk behind both layers.
+	if err := flushCaches(ctx, e.Runner.disk.Storage()); err != nil {
+		return err
 	}
 	if since := e.backup.since; since != "" {
 		changed, err := e.Runner.checkpoints.Changes(since, e.source.Size)

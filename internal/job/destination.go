@@ -56,6 +56,9 @@ func (f *filling) take(ctx context.Context, take func() error) (err error) {
 	if err := f.CheckFree(ctx, f.mark() != ""); err != nil {
 		return err
 	}
+	if readers, writers := otherVMs(f.Storage); readers || writers {
+		return errAttached
+	}
 	if err := take(); err != nil {
 		return err
 	}

@@ -20,8 +20,8 @@ const (
 	drainPatience = 5 * time.Second
 	// confirmPatience is what the target gets to show that a running VM has its volume.
 	confirmPatience = 5 * time.Second
-	// closePatience is what a job gets to let go of everything, when its disk stops.
-	closePatience = 15 * time.Second
+	// ClosePatience is what a job gets to let go of everything, when its disk stops.
+	ClosePatience = 15 * time.Second
 )
 
 var (
@@ -83,7 +83,7 @@ func (r *Runner) Close() {
 	if j := r.stopJob(errClosed); j != nil {
 		select {
 		case <-j.released:
-		case <-time.After(closePatience):
+		case <-time.After(ClosePatience):
 		}
 	}
 	r.tidying.Wait()
@@ -140,7 +140,7 @@ func (r *Runner) admit(j *Job) error {
 	}
 	if r.job != nil {
 		if other := r.job.Status(); other.State == control.JobRunning {
-			cure := map[string]string{control.KindBackup: "run 'vhost-blk-rdma backup end' first", control.KindMove: "wait for it, or run 'vhost-blk-rdma move --cancel'"}
+			cure := map[string]string{control.KindBackup: "wait for it, or run 'vhost-blk-rdma backup end --cancel'", control.KindMove: "wait for it, or run 'vhost-blk-rdma move --cancel'"}
 			return control.CodeConflict.Errorf("a %s of the disk is running, and a disk has one job at a time; %s", other.Kind, cure[other.Kind])
 		}
 		return control.CodeBusy.Errorf("the disk's last job is still letting go of its storage; try again")
@@ -163,6 +163,9 @@ func (r *Runner) openSource(ctx context.Context, j *Job) (*blockio.Volume, error
 	case !attached:
 		if err := r.host.CheckFree(ctx); err != nil {
 			return nil, err
+		}
+		if _, writers := otherVMs(r.disk.Storage()); writers {
+			return nil, errAttached
 		}
 		if err := r.disk.Borrow(); err != nil {
 			return nil, err

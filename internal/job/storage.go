@@ -2,9 +2,11 @@ package job
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 )
 
 // Jobs ask storage these things, where it has an answer.
@@ -21,6 +23,27 @@ func confirm(ctx context.Context, storage block.Device, patience time.Duration) 
 		return err
 	}
 	return context.Cause(ctx)
+}
+
+// flushCaches makes every write durable that has ended. A file needs none, since a backup
+// and a checkpoint end with the host whose memory is its cache.
+func flushCaches(ctx context.Context, storage block.Device) error {
+	if s, ok := storage.(interface{ FlushCaches(context.Context) error }); ok {
+		if err := s.FlushCaches(ctx); err != nil {
+			return fmt.Errorf("flush the target's cache: %w; see the disk's status, and try again", err)
+		}
+	}
+	return nil
+}
+
+var errAttached = control.CodeInUse.Errorf("the volume is in use by a VM on this host, which may be paused or only read it; shut that VM down")
+
+// otherVMs tells whether other sidecars on this host have VMs on the volume.
+func otherVMs(storage block.Device) (readers, writers bool) {
+	if s, ok := storage.(interface{ OtherVMs() (bool, bool) }); ok {
+		return s.OtherVMs()
+	}
+	return false, false
 }
 
 // fenced tells whether a write of unknown fate may still land.

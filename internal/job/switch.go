@@ -218,6 +218,7 @@ func (m *move) switchOver(p *disk.Pause, s Switch, first blockio.Buffer) error {
 		return fmt.Errorf("the source did not confirm its mark (%w); the disk waits until it tells which side is the disk", err)
 	}
 	p.Switch(m.standby, s.Handover)
+	m.runner.checkpoints.Switched(stamp(m.Storage))
 	return m.resume(p)
 }
 
@@ -227,6 +228,22 @@ func (m *move) resume(p *disk.Pause) error {
 		m.mover.Reopen()
 	}
 	return err
+}
+
+// Moved tells whether a volume is marked as moved, and whether the switch with that ID did
+// so. The volume accepts a mark on itself.
+func Moved(ctx context.Context, storage block.Device, id uint64) (moved, byThat bool, err error) {
+	volume, err := blockio.Open(storage)
+	if err != nil {
+		return false, false, err
+	}
+	defer volume.Close()
+	first, err := volume.ReadFirst(ctx)
+	if err != nil {
+		return false, false, err
+	}
+	name := volumeName(storage)
+	return mark.Find(first.Data, name) == mark.Moved, bytes.HasPrefix(first.Data, mark.Moved.Sector(name, id)), nil
 }
 
 // Resolve tells whether a switch has taken effect, once nothing can change that. The

@@ -91,7 +91,7 @@ func (s *Sidecar) newDisk(spec DiskSpec, added bool) *Disk {
 	}
 	d.added.Store(added)
 	d.current.Store(&spec)
-	d.outdated.Store(spec.outdated)
+	d.outdated.Store(spec.asWritten != nil)
 	d.settings.Store(&spec.Settings)
 	if spec.Socket.Path != "" {
 		d.path, _ = filepath.Abs(spec.Socket.Path)

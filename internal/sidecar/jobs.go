@@ -40,7 +40,8 @@ type jobEntry struct {
 	id      string
 	request control.NewJob
 
-	begun  chan struct{} // closed once the fields below are set
+	giveUp context.CancelCauseFunc // on beginning
+	begun  chan struct{}           // closed once the fields below are set
 	err    error
 	finish func() // nil for a move
 }
@@ -68,6 +69,20 @@ func (l *jobList) find(id string) (*jobEntry, error) {
 		}
 	}
 	return nil, control.CodeNotFound.Errorf("this sidecar has no job called %.80q; if it had, it has restarted since, and the job has failed", id)
+}
+
+// interruptBeginning returns when the job has begun or has been refused.
+func (l *jobList) interruptBeginning(ctx context.Context, id string) {
+	l.mu.Lock()
+	entries := slices.Clone(l.entries)
+	l.mu.Unlock()
+	if i := slices.IndexFunc(entries, func(e *jobEntry) bool { return e.id == id }); i >= 0 {
+		entries[i].giveUp(job.ErrCanceled)
+		select {
+		case <-entries[i].begun:
+		case <-ctx.Done():
+		}
+	}
 }
 
 // findOrAdd forgets the jobs that were refused, and the oldest that have ended.
@@ -114,18 +129,20 @@ func (s *Sidecar) StartJob(ctx context.Context, id string, want control.NewJob) 
 	if (want.Backup == nil) == (want.Move == nil) {
 		return false, errors.New("a job is either a backup or a move; give one of the two")
 	}
-	fresh := &jobEntry{id: id, request: want, begun: make(chan struct{})}
+	beginning, giveUp := context.WithCancelCause(s.ctx)
+	fresh := &jobEntry{id: id, request: want, giveUp: giveUp, begun: make(chan struct{})}
 	e := s.jobs.findOrAdd(fresh)
 	if e == fresh {
 		go func() {
 			defer close(e.begun)
+			defer giveUp(nil)
 			if want.Backup != nil {
-				e.err = s.beginBackup(e, want.Backup)
+				e.err = s.beginBackup(beginning, e, want.Backup)
 			} else {
 				e.err = s.beginMove(e, want.Move)
 			}
 		}()
-	} else if !reflect.DeepEqual(e.request, want) {
+	} else if giveUp(nil); !reflect.DeepEqual(e.request, want) {
 		return false, control.CodeConflict.Errorf("another job is called %s; choose another name", id)
 	}
 	select {
@@ -179,7 +196,7 @@ func refusal(err error) error {
 	return control.CodeStartFailed.Errorf("%v", err)
 }
 
-func (s *Sidecar) beginBackup(e *jobEntry, want *control.NewBackup) error {
+func (s *Sidecar) beginBackup(ctx context.Context, e *jobEntry, want *control.NewBackup) error {
 	names := slices.Compact(slices.Sorted(slices.Values(want.Disks))) // so that two backups pause them in one order
 	if len(names) == 0 || want.IdleSeconds < 0 || want.IdleSeconds > 1e9 || want.ScratchDir != "" && !filepath.IsAbs(want.ScratchDir) {
 		return errors.New("a backup needs a disk, and takes only a positive idle time and an absolute scratch folder")
@@ -210,7 +227,7 @@ func (s *Sidecar) beginBackup(e *jobEntry, want *control.NewBackup) error {
 	if err := s.threads.checkJob(len(disks)); err != nil {
 		return refusal(err)
 	}
-	backup, err := job.BeginBackup(s.ctx, e.Job, o)
+	backup, err := job.BeginBackup(ctx, e.Job, o)
 	if err != nil {
 		return refusal(err)
 	}
@@ -272,6 +289,7 @@ func (s *Sidecar) ChangeJob(ctx context.Context, id string, change control.JobCh
 
 // CancelJob implements [control.Sidecar].
 func (s *Sidecar) CancelJob(ctx context.Context, id string) error {
+	s.jobs.interruptBeginning(ctx, id)
 	e, err := s.jobs.find(id)
 	if err != nil {
 		return err

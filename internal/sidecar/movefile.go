@@ -1,7 +1,6 @@
 package sidecar
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -11,7 +10,6 @@ import (
 	"slices"
 	"strings"
 
-	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
@@ -34,7 +32,7 @@ type moveFile struct {
 	Version int        `json:"version"`
 	Last    storedMove `json:"last,omitzero"`
 	// Former has the places that the disk has left, and that its settings may still name.
-	Former []place `json:"former,omitempty"`
+	Former []former `json:"former,omitempty"`
 	// StateAside says that the last destination's state file has yet to replace the disk's.
 	StateAside bool `json:"state_aside,omitempty"`
 	// Open is a switch-over that may or may not have taken effect.
@@ -45,6 +43,12 @@ type storedMove struct {
 	job.Switch
 	From place `json:"from"`
 	To   place `json:"to"`
+}
+
+// former is a place that the switch with that ID has marked.
+type former struct {
+	place
+	ID uint64 `json:"id,string"`
 }
 
 // place is the settings that name a disk's storage.
@@ -65,7 +69,7 @@ func (spec *DiskSpec) place() place {
 // at returns the settings as they would be with other storage.
 func (spec *DiskSpec) at(p place) (*DiskSpec, error) {
 	moved := *spec
-	moved.Targets, moved.File, moved.BlockSize, moved.filling = nil, p.File, p.BlockSize, false
+	moved.Targets, moved.File, moved.BlockSize, moved.filling, moved.asWritten = nil, p.File, p.BlockSize, false, nil
 	for _, text := range p.Targets {
 		u, err := nvmeof.Parse(text)
 		if err != nil {
@@ -92,9 +96,23 @@ func (spec *DiskSpec) at(p place) (*DiskSpec, error) {
 	return &moved, nil
 }
 
+// names needs only one path in common, since a reload may have changed the others.
 func (spec *DiskSpec) names(p place) bool {
 	other, err := spec.at(p)
-	return err == nil && sameStorage(spec, other)
+	if err != nil || spec.volume() != other.volume() {
+		return false
+	}
+	return p.File != "" || slices.ContainsFunc(spec.Targets, func(u nvmeof.URL) bool {
+		return slices.ContainsFunc(other.Targets, func(v nvmeof.URL) bool { return u.Endpoint().String() == v.Endpoint().String() })
+	})
+}
+
+// left finds the former place that settings name.
+func (f *moveFile) left(spec *DiskSpec) (former, bool) {
+	if i := slices.IndexFunc(f.Former, func(p former) bool { return spec.names(p.place) }); i >= 0 {
+		return f.Former[i], true
+	}
+	return former{}, false
 }
 
 // movesPath is empty for a disk that can have no record.
@@ -113,10 +131,14 @@ func (spec *DiskSpec) followMoveIn(path string) {
 		return
 	}
 	// The disk's start reports a record that cannot be read.
-	if f, err := readMoves(path); err == nil && slices.ContainsFunc(f.Former, spec.names) {
+	f, err := readMoves(path)
+	if err != nil {
+		return
+	}
+	if _, left := f.left(spec); left {
 		if moved, err := spec.at(f.Last.To); err == nil {
+			moved.asWritten = new(*spec)
 			*spec = *moved
-			spec.outdated = true
 		}
 	}
 }
@@ -156,90 +178,5 @@ func (f *moveFile) store() error {
 // commit makes the open switch the last move, in memory.
 func (f *moveFile) commit(to *DiskSpec) {
 	f.Last, f.Open, f.StateAside = *f.Open, nil, onFabric(to.Targets)
-	f.Former = append(slices.DeleteFunc(f.Former, to.names), f.Last.From)
-}
-
-// followMoves finishes what a crash has left of a move, before the disk opens its storage.
-func (d *Disk) followMoves(ctx context.Context) (*moveFile, error) {
-	f, err := interruptible(ctx, func() (*moveFile, error) { return readMoves(d.spec().movesPath()) })
-	if err != nil || f.Version == 0 {
-		return f, err
-	}
-	// The socket keeps a second sidecar away from the record.
-	if err := d.openSocket(); err != nil {
-		return nil, err
-	}
-	if f.Open != nil {
-		if err := d.resolve(ctx, f); err != nil {
-			return nil, fmt.Errorf("a move was cut short at its switch-over, and only its source can tell which side is the disk: %w", err)
-		}
-	}
-	if d.outdated.Load() {
-		d.log.Warn("the disk was moved, and its settings still name the old volume; serving the new one", zap.String("disk", d.spec().target()))
-	} else if f.Former != nil { // so that the settings can name a former place again
-		f.Former = nil
-		err = f.store()
-	}
-	if err == nil && f.StateAside {
-		if err = d.takeStateAside(ctx); err == nil {
-			f.StateAside = false
-			err = f.store()
-		}
-	}
-	return f, err
-}
-
-// resolve settles the open switch.
-func (d *Disk) resolve(ctx context.Context, f *moveFile) error {
-	from, err := d.spec().at(f.Open.From)
-	if err != nil {
-		return err
-	}
-	to, err := d.spec().at(f.Open.To)
-	if err != nil {
-		return err
-	}
-	d.log.Warn("a move was cut short at its switch-over; asking its source which side is the disk", zap.String("source", from.target()))
-	from.filling = true
-	source, err := d.openBacking(ctx, from)
-	if err != nil {
-		return err
-	}
-	defer source.Close()
-	if err = source.connect(ctx, d.sidecar.changedPaths(d)); err == nil {
-		_, err = source.ready(ctx)
-	}
-	moved := false
-	if err == nil {
-		moved, err = job.Resolve(ctx, source.device, f.Open.Switch)
-	}
-	if err != nil {
-		return err
-	}
-	if !moved {
-		d.log.Warn("the move had not taken effect, so the disk stays where it was")
-		f.Open = nil
-		return f.store()
-	}
-	d.log.Warn("the move had taken effect")
-	if f.commit(to); sameStorage(d.spec(), from) {
-		defer d.adopt(to, nil)
-	}
-	return f.store()
-}
-
-// takeStateAside is for a process that finds the last destination's state file under its first name.
-func (d *Disk) takeStateAside(ctx context.Context) error {
-	state := d.spec().statePath()
-	for _, path := range []string{state, state + nextSuffix} {
-		lock, err := lockState(ctx, path, d.spec().StopTimeout+closingTime, d.log)
-		if err != nil {
-			return err
-		}
-		defer lock.Close()
-	}
-	if err := os.Rename(state+nextSuffix, state); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return syncFolder(filepath.Dir(state))
+	f.Former = append(slices.DeleteFunc(f.Former, func(p former) bool { return to.names(p.place) }), former{f.Last.From, f.Last.ID})
 }

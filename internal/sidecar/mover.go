@@ -23,6 +23,8 @@ type mover struct {
 	disk     *Disk
 	st       *storage
 	from, to *DiskSpec
+	source   place      // with the paths of the last reload
+	lock     *stateLock // of the record
 
 	spare     *backing // the destination, and after the switch the source
 	created   bool     // the destination is a file that the move has made
@@ -46,12 +48,24 @@ func (d *Disk) newMover(st *storage, want *control.NewMove) (*mover, error) {
 	case to.File == "":
 		err = nvmeof.OneDisk(to.Targets, new(nvme.Options))
 	}
-	return &mover{disk: d, st: st, from: from, to: to}, err
+	m := &mover{disk: d, st: st, from: from, to: to, source: from.place()}
+	d.sidecar.changing.Lock()
+	defer d.sidecar.changing.Unlock()
+	if reloaded := (&DiskSpec{Targets: d.applied.urls}); from.File == "" && reloaded.volume() == from.volume() {
+		m.source.Targets = nvmeof.Strings(reloaded.Targets)
+	}
+	return m, err
 }
 
 func (m *mover) Open(ctx context.Context) (to job.Destination, err error) {
 	if m.st.moves.StateAside {
 		return to, errors.New("the state file of the disk's last move is not in its place yet; restart the sidecar")
+	}
+	if _, err := makeFolder(filepath.Dir(m.from.statePath()), 0o700); err != nil {
+		return to, err
+	}
+	if m.lock, err = m.disk.lockMoves(ctx); err != nil {
+		return to, err
 	}
 	guest := m.st.device.Info()
 	if m.to.File != "" {
@@ -105,9 +119,6 @@ func (m *mover) prepareFile(size uint64, blockSize uint32) error {
 func (m *mover) connect(ctx context.Context) error {
 	spec := *m.to
 	spec.filling, spec.Fabric.NVMe.ConnectLater, spec.Fabric.NVMe.StateFile = true, false, m.from.statePath()+nextSuffix
-	if _, err := makeFolder(filepath.Dir(m.from.statePath()), 0o700); err != nil {
-		return err
-	}
 	b, err := m.disk.openBacking(ctx, &spec)
 	if err != nil {
 		return err
@@ -117,7 +128,7 @@ func (m *mover) connect(ctx context.Context) error {
 }
 
 func (m *mover) Begin(s job.Switch) error {
-	m.st.moves.Open = &storedMove{Switch: s, From: m.from.place(), To: m.to.place()}
+	m.st.moves.Open = &storedMove{Switch: s, From: m.source, To: m.to.place()}
 	return m.st.moves.store()
 }
 
@@ -140,6 +151,7 @@ func (m *mover) Commit() error {
 func (m *mover) Reopen() { m.st.reopen(disk.ErrSealed) }
 
 func (m *mover) Close() {
+	defer m.lock.Close()
 	moves := m.st.moves
 	if m.spare != nil {
 		m.spare.Close()

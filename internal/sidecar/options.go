@@ -79,8 +79,8 @@ type DiskSpec struct {
 	// Values has every setting as text, by its flag's name. A reload compares them.
 	Values map[string]string
 
-	outdated bool // the settings name a volume that the disk has left, and this names the new one
-	filling  bool // it is a move's destination, or a source in doubt, so it may have a mark
+	asWritten *DiskSpec // set if the settings name a volume that the disk has left, and this names the new one
+	filling   bool      // it is a move's destination, or a source in doubt, so it may have a mark
 }
 
 // onFabric tells paths to a target from a null disk, and from no URL at all.

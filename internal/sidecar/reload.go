@@ -216,7 +216,7 @@ func (s *Sidecar) followSpec(d *Disk, spec DiskSpec) error {
 		return spec.Err
 	case running || d.single():
 		err := d.apply(reading{spec.Values, spec.Targets})
-		if d.outdated.Store(spec.outdated); err == nil {
+		if d.outdated.Store(spec.asWritten != nil); err == nil {
 			d.noteSettings(spec.Settings)
 		}
 		return err

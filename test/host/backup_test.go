@@ -7,8 +7,11 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/frontend"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
@@ -166,6 +169,13 @@ func TestAMapThatMayLackAWriteIsBroken(t *testing.T) {
 			d.Must(d.VM.Start())
 			return d
 		},
+		"may have had": func(t *testing.T, d *faultrig.Disk, file string) *faultrig.Disk {
+			d.Kill()
+			time.Sleep(600 * time.Millisecond) // past the lease
+			rig.Run(t, "qemu-io", "-f", "raw", "-c", "write 1M 4k", file)
+			d.Start()
+			return d
+		},
 		"damaged": func(_ *testing.T, d *faultrig.Disk, _ string) *faultrig.Disk {
 			d.Kill()
 			d.Must(os.Truncate(d.Socket+".checkpoints/old.map", 4100))
@@ -227,4 +237,68 @@ func TestABackupNeedsTheVolume(t *testing.T) {
 
 	shared := rig.StartSidecar(t, "--blk-file", rig.File(t, 1<<20), "--single-writer", "off")
 	rig.Refused(t, 2, "others may write", "backup", "begin", shared.Socket)
+}
+
+func TestALostCacheDoesNotChangeTheInstant(t *testing.T) {
+	storage := newReservableStorage(t)
+	d := storage.start("--cache", "writeback", "--fence-time", "200ms")
+	d.Write(100, 'a')
+	uri := beginBackup(t, d)
+	storage.Restart()
+	if rig.ReadImage(t, "raw", uri)[100*faultrig.Block] != 'a' {
+		t.Error("the backup lacks a write from before its instant")
+	}
+}
+
+func TestAFailedBackupCannotPassForTheNext(t *testing.T) {
+	concurrently(t, map[string]func(*faultrig.Disk){
+		"let go":  func(d *faultrig.Disk) { d.Must(d.VM.Stop()); d.Must(d.VM.Start()) },
+		"restart": func(d *faultrig.Disk) { d.Restart(); d.Write(0, 'a') },
+	}, func(t *testing.T, fail func(*faultrig.Disk)) {
+		d := faultrig.Start(t, "--blk-file", rig.File(t, jobDiskSize))
+		beginBackup(t, d)
+		fail(d)
+		d.Until("the failure", func(s control.Status) bool { return len(s.Jobs) == 0 || s.Jobs[0].State == control.JobFailed })
+		rig.Refused(t, 1, "backup end' first", "backup", "begin", d.Socket)
+		rig.Refused(t, 1, strings.ReplaceAll(filepath.Base(t.Name()), "_", " "), "backup", "end", d.Socket)
+		beginBackup(t, d)
+		rig.Command(t, "backup", "end", d.Socket)
+	})
+}
+
+func TestAnInterruptedCommandLeavesNoBackup(t *testing.T) {
+	storage := newReservableStorage(t)
+	d := storage.start()
+	running := func(s control.Status) bool { return len(s.Jobs) > 0 && s.Jobs[0].State == control.JobRunning }
+
+	held := storage.holdFirst(isFakeWrite)
+	write := d.Begin(0, frontend.TypeWrite, 1, 'a')
+	storage.await(held)
+	begin := rig.Start(t, rig.Binary(t), "backup", "begin", d.Socket)
+	time.Sleep(time.Second) // for it to reach the instant, which waits for the write
+	begin.Signal(syscall.SIGINT)
+	begin.Wait()
+	held.Release()
+	d.Must(write.Wait())
+
+	export := rig.Start(t, rig.Binary(t), "export", d.Socket, rig.Dir(t)+"/out.raw", "--rate", "1M")
+	d.Until("the export", func(s control.Status) bool { return running(s) && strings.HasPrefix(s.Jobs[0].ID, "export") })
+	export.Kill()
+	rig.Refused(t, 1, "backup end --cancel", "backup", "begin", d.Socket)
+	if rig.Command(t, "backup", "end", d.Socket, "--cancel"); running(d.Now()) {
+		t.Error("the export's backup goes on")
+	}
+}
+
+func TestAStoppingVMDoesNotWaitForABackup(t *testing.T) {
+	storage := newReservableStorage(t)
+	d := storage.start()
+	beginBackup(t, d)
+	held := storage.Hold(isFakeRead)
+	write := d.Begin(0, frontend.TypeWrite, 1, 'a')
+	storage.await(held)
+	d.Must(d.VM.Stop())
+	d.Must(write.Wait())
+	storage.Intercept(nil)
+	rig.Refused(t, 1, "was stopping", "backup", "end", d.Socket)
 }

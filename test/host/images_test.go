@@ -104,3 +104,35 @@ func TestImportRefusesWhatItShouldNotRead(t *testing.T) {
 		t.Error("the file is not the image")
 	}
 }
+
+func TestAJobLeavesTheVolumeOfAPausedOrReadingVM(t *testing.T) {
+	image, _ := newImage(t)
+	concurrently(t, map[string]func(*testing.T) []string{
+		"file":            func(t *testing.T) []string { return []string{"--blk-file", rig.File(t, jobDiskSize)} },
+		"no reservations": func(t *testing.T) []string { return []string{"--target", newFakeStorage(t, 1, nil).url()} },
+	}, func(t *testing.T, storage func(*testing.T) []string) {
+		flags := storage(t)
+		place := append(flags, "--lock-dir", rig.LockDir(t))
+		importImage, export := append([]string{"import", image, "--force"}, place...), append([]string{"export", rig.Dir(t) + "/out.raw"}, place...)
+		d := faultrig.Start(t, flags...)
+		d.Must(d.VM.Stop())
+		rig.Refused(t, 1, "in use.*paused", importImage...)
+		rig.Refused(t, 1, "in use.*paused", export...)
+		d.Must(d.VM.Start())
+		d.Write(1, 'a')
+		d.Must(d.VM.Close())
+		d.Stop()
+
+		faultrig.Start(t, append(flags, "--read-only")...).Expect(1, 'a')
+		rig.Refused(t, 1, "in use", importImage...)
+		rig.Command(t, export...)
+	})
+}
+
+func TestAWriteProtectedVolumeIsExported(t *testing.T) {
+	storage, out := newSecondStorage(t, func(ns *faketarget.Namespace) { ns.ReadOnly = true }), rig.Dir(t)+"/out.raw"
+	storage.Do(func(s *faketarget.Subsystem) { s.Namespace(1).Write(0, faultrig.Filled('a')) })
+	if rig.Command(t, "export", out, "--target", storage.url(), "--lock-dir", rig.LockDir(t)); !bytes.Equal(rig.ReadImage(t, "raw", out), storage.image()) {
+		t.Error("the export is not the volume")
+	}
+}

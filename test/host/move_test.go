@@ -189,9 +189,7 @@ func TestTheMarkDecidesAfterACrashInTheSwitchOver(t *testing.T) {
 		d := from.start("--fence-time", "300ms")
 		writes := faultrig.StartSequence(t, jobDiskSize, d)
 		defer writes.Stop()
-		held := from.Hold(func(c *faketarget.Call) bool {
-			return isFakeWrite(c) && bytes.HasPrefix(c.Data, []byte("vhost-blk-rdma mark"))
-		})
+		held := from.Hold(isMarkWrite)
 		rig.Command(t, "move", d.Socket, "--target", to.url(), "--no-wait")
 		disk, call := to, from.await(held)
 		d.Kill()
@@ -225,7 +223,7 @@ func TestASourceThatRefusesItsMarkStaysTheDisk(t *testing.T) {
 	writes := faultrig.StartSequence(t, jobDiskSize, d)
 	defer writes.Stop()
 	from.Intercept(func(c *faketarget.Call) bool {
-		mark := isFakeWrite(c) && bytes.HasPrefix(c.Data, []byte("vhost-blk-rdma mark"))
+		mark := isMarkWrite(c)
 		if mark {
 			c.Fail(nvmespec.StatusCapacityExceeded | nvmespec.DoNotRetry)
 		}

@@ -35,16 +35,16 @@ type Volume struct {
 	Transports nvmeof.Transports
 }
 
-func (v *Volume) open(ctx context.Context, acceptMarked bool) (block.Device, error) {
+func (v *Volume) open(ctx context.Context, filling bool) (block.Device, error) {
 	if v.File != "" {
-		return localdisk.OpenFile(v.File, localdisk.Options{AcceptMarked: acceptMarked})
+		return localdisk.OpenFile(v.File, localdisk.Options{AcceptMarked: filling, ReadOnly: !filling})
 	}
 	var dialers []nvme.Dialer
 	for _, u := range v.URLs {
 		dialers = append(dialers, v.Transports.Dialer(u))
 	}
 	o := v.NVMe
-	o.AcceptMarked = acceptMarked
+	o.AcceptMarked = filling
 	host, err := nvme.Open(ctx, dialers, o)
 	if err != nil {
 		return nil, err

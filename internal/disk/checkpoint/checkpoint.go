@@ -41,9 +41,10 @@ type header struct {
 	// run is the process that marks writes now. The VM's inflight area has it, or still has lastRun.
 	run, lastRun atomic.Uint64
 	stamp        atomic.Uint64 // of a file when its lock was released; 0 while it is held
+	lease        atomic.Uint64 // while it is held, no write of ours gives the file a later stamp
 }
 
-var _ [88]byte = [unsafe.Sizeof(header{})]byte{}
+var _ [96]byte = [unsafe.Sizeof(header{})]byte{}
 
 // Reason says why a map may lack a write. The values are stored.
 type Reason uint64

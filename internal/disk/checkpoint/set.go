@@ -48,6 +48,8 @@ type Set struct {
 	mu      sync.Mutex
 	all     []*Checkpoint // oldest first
 	removed []*Checkpoint // and perhaps still in a layer
+	onFile  bool          // and has its lock
+	renewal *time.Timer
 }
 
 // Load opens the checkpoints in a folder, which need not exist, for the process with that run.
@@ -140,6 +142,7 @@ func (s *Set) create(name string, size uint64) error {
 	})
 	if err == nil {
 		s.all = append(s.all, c)
+		s.renewLease()
 	}
 	return err
 }
@@ -218,19 +221,6 @@ func (s *Set) Attach(vm block.Client) {
 		}
 		h.lastRun.Store(vm.Run)
 		h.run.Store(s.run)
-	})
-}
-
-// Unlocked notes a file's stamp, as the disk gives up its lock. 0 is none.
-func (s *Set) Unlocked(stamp uint64) { s.each(func(c *Checkpoint) { c.header.stamp.Store(stamp) }) }
-
-// Locked breaks the checkpoints if the file was written since Unlocked.
-func (s *Set) Locked(stamp uint64) {
-	s.each(func(c *Checkpoint) {
-		if before := c.header.stamp.Load(); before != 0 && before != stamp {
-			s.setBroken(c, OtherWriter)
-		}
-		c.header.stamp.Store(0)
 	})
 }
 

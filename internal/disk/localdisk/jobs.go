@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/presence"
 )
 
 // These methods are for jobs, which may block.
@@ -28,6 +29,14 @@ func (d *disk) Allocation(offset, length uint64) (run uint64, hole bool) {
 	}
 	return length, false
 }
+
+// Attach implements [block.Exclusive]. The lock that keeps writers apart comes with Start.
+func (d *disk) Attach(c block.Client) { presence.Announce(d.fd, !c.ReadOnly && !d.info.ReadOnly) }
+
+func (d *disk) Detach(bool) { presence.Withdraw(d.fd) }
+
+// OtherVMs tells whether other sidecars' VMs have the file attached, even if they are paused.
+func (d *disk) OtherVMs() (readers, writers bool) { return presence.Others(d.fd) }
 
 // VolumeName has no device number, since those differ between hosts and boots.
 func (d *disk) VolumeName() string { return d.name }

@@ -19,7 +19,7 @@ type queue struct {
 	below block.Queue
 	wait  *blockio.Wait
 
-	held  []write
+	held  fifo.Queue[write]
 	ready fifo.Queue[*block.Request]
 }
 
@@ -41,9 +41,9 @@ func (q *queue) Poll(done []*block.Request) int {
 			continue
 		}
 		q.wait.Begin()
-		q.held = append(q.held, write{r, extent{r.Offset &^ (q.align - 1), min((r.Offset+r.Length+q.align-1)&^(q.align-1), q.Destination.Size)}})
+		q.held.Push(write{r, extent{r.Offset &^ (q.align - 1), min((r.Offset+r.Length+q.align-1)&^(q.align-1), q.Destination.Size)}})
 	}
-	if len(q.held) > 0 {
+	if q.held.Len() > 0 {
 		q.advance()
 	}
 	return q.ready.Drain(done)
@@ -53,42 +53,47 @@ func (q *queue) advance() {
 	if q.wait.Stalled(Patience) {
 		q.stalledAt.Store(q.workers.Steps() + 1)
 	}
-	n := 0
-	for n < len(q.held) && q.enqueue(&q.held[n].rest) {
-		q.ready.Push(q.held[n].request)
-		n++
+	// The writes take turns, so that a small one does not wait for a large discard.
+	for q.held.Len() > 0 {
+		w := q.held.At(0)
+		if !q.enqueue(&w.rest) {
+			break
+		}
+		if q.held.Drop(1); w.rest.from < w.rest.to {
+			q.held.Push(w)
+		} else {
+			q.ready.Push(w.request)
+		}
 	}
-	q.held = q.held[:copy(q.held, q.held[n:])]
-	if len(q.held) == 0 || q.stalledAt.Load() == q.workers.Steps()+1 || q.ctx.Err() != nil {
+	if q.held.Len() == 0 || q.stalledAt.Load() == q.workers.Steps()+1 || q.ctx.Err() != nil {
 		q.Drain()
 	}
 }
 
-// enqueue tells whether the queue had room for all that the bulk copy will not bring.
+// enqueue queues the first piece of a range, unless the bulk copy will bring that. It
+// returns false if there is no room.
 func (q *queue) enqueue(rest *extent) bool {
-	for rest.from < rest.to {
-		e := extent{rest.from, min(rest.from&^(piece-1)+piece, rest.to)}
-		if !q.todo.Has(e.from) {
-			q.open.Add(1)
-			select {
-			case q.pieces <- e:
-			default:
-				q.endPiece()
-				return false
-			}
+	e := extent{rest.from, min(rest.from&^(piece-1)+piece, rest.to)}
+	if e.from < e.to && !q.todo.Has(e.from) {
+		q.open.Add(1)
+		select {
+		case q.pieces <- e:
+		default:
+			q.endPiece()
+			return false
 		}
-		rest.from = e.to
 	}
+	rest.from = e.to
 	return true
 }
 
 // Drain implements [block.Drainer].
 func (q *queue) Drain() {
-	for _, w := range q.held {
+	for q.held.Len() > 0 {
+		w := q.held.Pop()
 		q.putBack(w.rest)
 		q.ready.Push(w.request)
 	}
-	q.held = q.held[:0]
 	q.wait.End()
 }
 

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -10,7 +11,10 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
 )
 
-var errStalled = fmt.Errorf("a guest's write waited %v for old data to be copied aside; check the disk's paths and the scratch folder", Patience)
+var (
+	errStalled  = fmt.Errorf("a guest's write waited %v for old data to be copied aside; check the disk's paths and the scratch folder", Patience)
+	errInTheWay = errors.New("the VM or the sidecar was stopping, and waited for a write that the backup held; repeat the backup")
+)
 
 type queue struct {
 	*Snapshot
@@ -70,6 +74,13 @@ func (q *queue) Poll(done []*block.Request) int {
 	}
 	n := q.canceled.Drain(done)
 	return n + q.below.Poll(done[n:])
+}
+
+// Drain implements [block.Drainer]. Saving all that lies under a discard can take minutes.
+func (q *queue) Drain() {
+	if len(q.held) > 0 {
+		q.fail(errInTheWay)
+	}
 }
 
 func (q *queue) Arm() time.Duration {
