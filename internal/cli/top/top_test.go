@@ -136,3 +136,11 @@ func TestJSONHasALineForEachInterval(t *testing.T) {
 		t.Errorf("got %s", text)
 	}
 }
+
+func TestARunningJobShows(t *testing.T) {
+	s := busy("vm1", 1, 1)
+	s.Jobs = []control.Job{{Kind: control.KindMove, State: control.JobRunning, Phase: control.PhaseCopying, Target: "/b", DoneBytes: 1 << 20, TotalBytes: 1 << 30}}
+	if got := strings.Join(modelOf([]control.Status{s}).frame(screen{width: 80, height: 9}), "\n"); !strings.Contains(got, "vm1: move to /b: copying, 1 MiB of 1 GiB") {
+		t.Error(got)
+	}
+}
