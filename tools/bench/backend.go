@@ -38,6 +38,11 @@ type backend struct {
 	sidecar bool
 	spins   bool // it would take a core from the others, so it is stopped between its turns
 
+	attached func() error                       // runs when a load has attached
+	during   func() (end func() error, _ error) // surrounds each turn
+	file     string                             // the disk, if it is a file of its own
+	moves    int
+
 	process *os.Process
 }
 
@@ -48,9 +53,21 @@ func (s *session) newBackend(name string) *backend {
 }
 
 func (s *session) sidecar(name, program, url string, flags ...string) *backend {
-	b := s.newBackend(name)
+	return s.serving(s.newBackend(name), program, append(flags, "--target", url))
+}
+
+func (s *session) fileSidecar(name, program, file string, flags ...string) *backend {
+	return s.serving(s.newBackend(name), program, append(flags, "--blk-file", file))
+}
+
+func (s *session) imageSidecar(name, program string, flags ...string) *backend {
+	b := s.newBackend(name).onImage()
+	return s.serving(b, program, append(flags, "--blk-file", b.file))
+}
+
+func (s *session) serving(b *backend, program string, flags []string) *backend {
 	b.ready, b.sidecar = b.socket+".ctl", true
-	b.argv = slices.Concat([]string{program, "--socket-path", b.socket, "--target", url}, flags, s.sidecarFlags)
+	b.argv = slices.Concat([]string{program, "--socket-path", b.socket}, flags, s.sidecarFlags)
 	b.spins = regexp.MustCompile(`(?i)--poll[ =]\s*always`).MatchString(strings.Join(b.argv, " "))
 	return b
 }
@@ -60,14 +77,26 @@ func (s *session) twins(url, secondURL string) (first, second *backend) {
 	return s.sidecar(ours, s.program(product), url), s.sidecar(again, cmp.Or(s.against, s.program(product)), secondURL)
 }
 
-// daemon has an I/O thread of its own, with QEMU's adaptive polling.
-func (s *session) daemon(blockdev string) *backend {
-	b := s.newBackend(daemon)
-	b.argv = []string{
-		filepath.Join(s.tools, daemon), "--object", "iothread,id=io", "--blockdev", blockdev + ",node-name=disk",
+// daemonsWith returns each release of the daemon that runs here. It has an I/O thread of its
+// own, with QEMU's adaptive polling.
+func (s *session) daemonsWith(args func(*backend) []string) (all []*backend) {
+	for _, release := range s.releases {
+		b := s.newBackend(daemon + " " + release.version)
+		b.argv = append([]string{release.program, "--object", "iothread,id=io"}, args(b)...)
+		all = append(all, b)
+	}
+	return all
+}
+
+func (s *session) daemons(blockdev string) []*backend {
+	return s.daemonsWith(func(b *backend) []string { return b.export(blockdev) })
+}
+
+func (b *backend) export(blockdev string) []string {
+	return []string{
+		"--blockdev", blockdev + ",node-name=disk",
 		"--export", "vhost-user-blk,id=disk,node-name=disk,iothread=io,writable=on,addr.type=unix,addr.path=" + b.socket,
 	}
-	return b
 }
 
 func (s *session) bareLoop() *backend {
@@ -196,6 +225,8 @@ func (s *session) stopAll() {
 				_ = b.process.Kill()
 			}
 		}
-		b.process = nil
+		if b.process = nil; b.file != "" {
+			_ = os.Remove(b.file)
+		}
 	}
 }

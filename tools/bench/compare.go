@@ -53,7 +53,10 @@ func (s *session) compare(row string, how method, trials ...*trial) error {
 	turns := max(int(round/(turnLength*warmup)), 1)
 
 	err := inTurn(trials, func(t *trial) (err error) {
-		if t.gauge, err = how(s, t.backend, t.load); err == nil {
+		if t.gauge, err = how(s, t.backend, t.load); err == nil && t.backend.attached != nil {
+			err = t.backend.attached()
+		}
+		if err == nil {
 			err = t.gauge.warm(min(firstWarmup*warmup, time.Second))
 		}
 		return err
@@ -63,7 +66,7 @@ func (s *session) compare(row string, how method, trials ...*trial) error {
 		if i%2 == 1 && len(order) > 2 {
 			slices.Reverse(order)
 		}
-		err = inTurn(order, func(t *trial) error { return t.gauge.turn(warmup, round/time.Duration(turns)) })
+		err = inTurn(order, func(t *trial) error { return t.turn(warmup, round/time.Duration(turns)) })
 		if err == nil && (i+1)%turns == 0 {
 			err = inTurn(trials, func(t *trial) error { return s.record(row, t) })
 		}
@@ -75,6 +78,17 @@ func (s *session) compare(row string, how method, trials ...*trial) error {
 		defer time.Sleep(50 * time.Millisecond) // for it to see its front end leave
 		return t.gauge.close()
 	})
+}
+
+func (t *trial) turn(warmup, duration time.Duration) error {
+	if t.backend.during == nil {
+		return t.gauge.turn(warmup, duration)
+	}
+	end, err := t.backend.during()
+	if err != nil {
+		return err
+	}
+	return cmp.Or(t.gauge.turn(warmup, duration), end())
 }
 
 func (s *session) record(row string, t *trial) error {

@@ -21,7 +21,8 @@ type part struct {
 
 var parts = []part{
 	{"native", false, (*session).native}, {"cost", false, (*session).cost}, {"growth", false, (*session).growth},
-	{"flush", false, (*session).flush}, {"lab", true, (*session).lab}, {"modes", true, (*session).modes},
+	{"flush", false, (*session).flush}, {"jobs", false, (*session).jobs},
+	{"lab", true, (*session).lab}, {"modes", true, (*session).modes},
 }
 
 const (
@@ -76,7 +77,7 @@ func (s *session) give(rows []work, backends ...*backend) error {
 
 func (s *session) native() error {
 	first, second := s.twins(nullDisk, nullDisk)
-	peer := s.daemon("null-co,size=1073741824,read-zeroes=off")
+	peers := s.daemons("null-co,size=1073741824,read-zeroes=off")
 	// SPDK's null disk moves no data either.
 	poller := s.spdkServing("null", call{"bdev_null_create", map[string]any{"name": "null", "num_blocks": units.GiB / 512, "block_size": 512}})
 	var rows []work
@@ -84,13 +85,13 @@ func (s *session) native() error {
 		rows = append(rows, work{fmt.Sprint("depth ", depth), underLoad, s.load(depth)})
 	}
 	rows = append(rows, work{"depth 128, generator polls", underLoad, s.load(128, polling)})
-	if err := s.give(rows, first, second, peer, poller, s.bareLoop()); err != nil {
+	if err := s.give(rows, append(peers, first, second, poller, s.bareLoop())...); err != nil {
 		return err
 	}
-	if err := s.row(pacedRow, underLoad, s.load(1, paced), first, second, peer, poller); err != nil {
+	if err := s.row(pacedRow, underLoad, s.load(1, paced), append(peers, first, second, poller)...); err != nil {
 		return err
 	}
-	return s.row(idleRow, whenIdle, s.load(32, oneTurn), first, peer, poller)
+	return s.row(idleRow, whenIdle, s.load(32, oneTurn), append(peers, first, poller)...)
 }
 
 const (
@@ -116,6 +117,7 @@ func (s *session) cost() error {
 		s.sidecar(nullName, s.program(product), nullDisk, awake),
 		model("model", s.program(product)),
 		model("model, --protect region --assume-no-discard", s.program(product), "--protect", "region", "--assume-no-discard"),
+		s.withCheckpoint(model("model, with a checkpoint", s.program(product))),
 	}
 	if s.against != "" {
 		backends = append(backends, s.sidecar(nullName+", "+again, s.against, nullDisk, awake))
@@ -176,7 +178,7 @@ func (s *session) daemonOn(transport, nqn string) (*backend, error) {
 		_, missing := os.Stat(device)
 		return missing == nil, err
 	})
-	return s.daemon("host_device,cache.direct=on,aio=io_uring,filename=" + device), err
+	return s.daemons("host_device,cache.direct=on,aio=io_uring,filename=" + device)[0], err
 }
 
 func (s *session) lab() error {

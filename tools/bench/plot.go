@@ -47,7 +47,8 @@ func plot(all samples) []byte {
 		v := math.Pow(10, decade)
 		add(`<path d="M0 %.0[1]fh%[2]d" stroke="#ddd"/><text x="-8" y="%.0[1]f" dy="4" text-anchor="end">%[3]g</text>`, (1-y.share(v))*plotHeight, plotWidth, v)
 	}
-	for i, line := range []struct{ backend, label, colour string }{{ours, product, "#0072b2"}, {daemon, daemon, "#d55e00"}, {spdk, spdk, "#009e73"}} {
+	fastest := depths.bestDaemon("iops")
+	for i, line := range []struct{ backend, label, colour string }{{ours, product, "#0072b2"}, {fastest, fastest, "#d55e00"}, {spdk, spdk, "#009e73"}} {
 		var points []string
 		for _, row := range depths.where(func(s sample) bool { return s.Backend == line.backend }).rows() {
 			atX, atY := x.share(row.of(line.backend, "iops").median())*plotWidth, (1-y.share(row.of(line.backend, "p50_us").median()))*plotHeight

@@ -13,6 +13,7 @@ func report(w io.Writer, all samples) {
 		fmt.Fprintln(w, s.Text)
 	}
 	fmt.Fprintln(w, "\nMedians, ± half the range. A ratio is the median of the rounds' ratios, with their range.")
+	fmt.Fprintln(w, "Each line has the release of "+daemon+" that did best in it, in brackets.")
 	fmt.Fprintln(w, "† marks a figure that the load generator may limit: it was over 90% busy, or the figure is within 10% of the bare loop's.")
 
 	native, lab := all.part("native"), all.part("lab")
@@ -46,25 +47,49 @@ func report(w io.Writer, all samples) {
 	costs(all.part("cost")).print(w, "Our own cost for a request (a model)", []string{"4 KiB random", "ns", "Ratio", "Instructions", "Ratio", "Zero-copy"})
 	variants(all.part("growth"), "ns").print(w, "Growth: cost for a request on the native null disk", []string{"Guest", "ns", "Ratio", ""})
 	flushCost(all.part("flush")).print(w, "The flush before acknowledging, on SPDK's target over TCP, IOPS", []string{"4 KiB random writes", "Default", trusting, "Ratio"})
+	reportJobs(w, all.part("jobs"), peers)
 	variants(all.part("modes"), "iops").print(w, "Lab, by mode and protection: 4 KiB reads at depth 32, `--copy avoid`",
 		[]string{"Mode, protection", "IOPS", "Ratio", "Zero-copy"})
+}
+
+func reportJobs(w io.Writer, all samples, peers []string) {
+	var speed, cost, pause table
+	for _, row := range all.rows() {
+		speed.addPeers(row[0].Row, row, "mib_per_s")
+		for _, runs := range row.backends() {
+			switch name := runs[0].Backend; {
+			case row[0].Row == pauseRow:
+				pause = append(pause, []string{name, runs.of(name, "pause_ms").String(), runs.of(name, "flush_ms").String()})
+			case name != noJob && len(row.of(noJob, "iops")) > 0:
+				own := runs.of(name, "iops")
+				cost = append(cost, []string{row[0].Row + ", " + name, own.String(), own.over(row.of(noJob, "iops")), runs.of(name, "p99_us").String(), row.of(noJob, "p99_us").String()})
+			}
+		}
+	}
+	speed.print(w, "Jobs on a cached file, MiB/s", append([]string{"Job"}, peers...))
+	cost.print(w, "What a job costs the guest", []string{"4 KiB random", "IOPS", "Against no job", "99th percentile, µs", "With no job"})
+	pause.print(w, "A move's switch-over, ms", []string{"Disk", "Pause", "One flush"})
 }
 
 type table [][]string
 
 // addPeers adds a line that holds us against each peer, and against ourselves.
 func (t *table) addPeers(name string, row samples, kind string) {
+	fastest := row.bestDaemon(kind)
 	cell := func(backend string) string {
 		own := row.of(backend, kind)
 		text := own.String()
 		if kind == "iops" && (row.of(backend, "generator_busy").median() > 0.9 || own.median() > 0.9*row.of(bare, kind).median()) {
 			text += " †"
 		}
+		if version, ok := strings.CutPrefix(backend, daemon+" "); ok {
+			text += " (" + version + ")"
+		}
 		return text
 	}
 	ratio := func(backend string) string { return row.of(ours, kind).over(row.of(backend, kind)) }
 	if slices.ContainsFunc(row, func(s sample) bool { _, ok := s.Values[kind]; return ok }) {
-		*t = append(*t, []string{name, cell(ours), cell(daemon), ratio(daemon), cell(spdk), ratio(spdk), strings.ReplaceAll(ratio(again), "*", "")})
+		*t = append(*t, []string{name, cell(ours), cell(fastest), ratio(fastest), cell(spdk), ratio(spdk), strings.ReplaceAll(ratio(again), "*", "")})
 	}
 }
 

@@ -18,7 +18,7 @@ func runs(part, row, backend, kind string, numbers ...float64) (all samples) {
 func TestReport(t *testing.T) {
 	all := slices.Concat(
 		runs("native", "depth 32", ours, "iops", 1e6, 2e6, 3e6),
-		runs("native", "depth 32", daemon, "iops", 5e5, 2e5, 6e5),
+		runs("native", "depth 32", daemon+" 10.0", "iops", 4e5, 2e5, 7e5), runs("native", "depth 32", daemon+" 7.2", "iops", 5e5, 2e5, 6e5),
 		runs("native", "depth 1, polled", ours, "iops", 95), runs("native", "depth 1, polled", daemon, "iops", 85),
 		runs("native", "depth 1, polled", bare, "iops", 100),
 		runs("cost", "reads", nullName, "ns", 20, 20), runs("cost", "reads", "model", "ns", 30, 50),
@@ -29,7 +29,7 @@ func TestReport(t *testing.T) {
 	report(&text, all)
 	for _, want := range []string{
 		// Of the rounds' ratios 2, 10 and 5, where that of the medians is 4.
-		"| depth 32 | 2,000,000 ±50% † | 500,000 ±40% | **5.00×** (2.00–10.00) |  |  |\n",
+		"| depth 32 | 2,000,000 ±50% † | 500,000 ±40% (7.2) | **5.00×** (2.00–10.00) |  |  |\n",
 		"| depth 1, polled | 95.0 † | 85.0 | **1.12×** | 100 | **0.95×** |\n",
 		"| reads: model | 40.0 ±25% | **2.00×** (1.50–2.50) |\n",
 		"| direct, window | 4,000 |  |\n| bounce, window | 3,000 | **0.75×** |\n| implicit-odp, window | refused |  |\n",

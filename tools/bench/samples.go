@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // samples are in the order of their rounds.
@@ -41,6 +42,18 @@ func (all samples) of(backend, kind string) (found series) {
 		}
 	}
 	return found
+}
+
+// bestDaemon names the release with the highest rate, or the lowest of anything else.
+func (all samples) bestDaemon(kind string) (best string) {
+	higher := kind == "iops" || kind == "mib_per_s"
+	for _, runs := range all.backends() {
+		name := runs[0].Backend
+		if strings.HasPrefix(name, daemon) && (best == "" || all.of(name, kind).median() > all.of(best, kind).median() == higher) {
+			best = name
+		}
+	}
+	return best
 }
 
 // series has one value for each round.

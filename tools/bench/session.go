@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 	"time"
 )
@@ -31,9 +32,25 @@ type session struct {
 	part     string
 	results  *json.Encoder
 	dir      string // for sockets and logs
-	tools    string // where the lab's QEMU programs are
+	releases []release
 	started  []*backend
 	exported int // of the lab's null_blk devices
+}
+
+// release is a build of the daemon.
+type release struct{ program, version string }
+
+// addRelease returns its full version.
+func (s *session) addRelease(program string) (string, error) {
+	text, err := output(program, "--version")
+	m := regexp.MustCompile(`version ((\d+\.\d+)[.\d]*)`).FindStringSubmatch(text)
+	if m == nil {
+		return "", fmt.Errorf("%s has no version: %w", program, err)
+	}
+	if !slices.ContainsFunc(s.releases, func(r release) bool { return r.version == m[2] }) {
+		s.releases = append(s.releases, release{program, m[2]})
+	}
+	return m[1], nil
 }
 
 func measure(ctx context.Context, o options, out io.Writer) (err error) {
@@ -44,6 +61,9 @@ func measure(ctx context.Context, o options, out io.Writer) (err error) {
 	defer os.RemoveAll(s.dir)
 	if o.inLab {
 		_, err = output("modprobe", "null_blk", "nr_devices=20", "gb=1", "irqmode=0")
+		if err == nil {
+			_, err = s.addRelease(daemon)
+		}
 	} else {
 		err = s.describeMachine()
 	}
@@ -62,8 +82,15 @@ func (s *session) describeMachine() error {
 	if err != nil {
 		return err
 	}
-	s.tools = filepath.Join(image, "bin")
-	programs := []string{s.program(product), filepath.Join(s.tools, daemon)}
+	var daemons []string
+	for _, program := range []string{daemon, filepath.Join(image, "bin", daemon), filepath.Join(image, "bin", daemon+"-backports")} {
+		version, err := s.addRelease(program)
+		if err != nil {
+			return err
+		}
+		daemons = append(daemons, version)
+	}
+	programs := []string{s.program(product)}
 	if s.spdk != "" {
 		programs = append(programs, spdkProgram(s.spdk))
 	}
@@ -75,6 +102,7 @@ func (s *session) describeMachine() error {
 		}
 		versions = append(versions, regexp.MustCompile(`(?s)( \(Debian|\n).*`).ReplaceAllString(text, ""))
 	}
+	versions = append(versions, daemon+" "+strings.Join(daemons, " and "))
 	cpu := "an unknown CPU"
 	info, _ := os.ReadFile("/proc/cpuinfo")
 	if m := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(info); m != nil {
