@@ -3,6 +3,8 @@ package nvme
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/mark"
@@ -15,11 +17,19 @@ import (
 // markPatience is how long one look waits for the target's disk.
 const markPatience = time.Second
 
-// VolumeName is the same for one namespace on every host and path. Call it after Ready.
-func (h *Host) VolumeName() string {
+// VolumeNames are the namespace's identifier and its place in its subsystem, which are the
+// same on every host and path. Call it after Ready.
+func (h *Host) VolumeNames() [2]string {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.ns.name
+	return mark.Names{h.ns.name, fmt.Sprint(h.Subsystem, "/", h.ns.id)}
+}
+
+// ChecksMarks tells whether a VM's I/O waits until the first block has shown no mark.
+func (h *Host) ChecksMarks() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.exclusive() && !slices.ContainsFunc(h.paths, func(p *path) bool { return p.controller != nil && p.controller.control == nil })
 }
 
 // readFirstBlock returns nil while no path reaches the namespace. It needs h.mu.
@@ -58,7 +68,7 @@ func (h *Host) checkMark(ctx context.Context) error {
 	if !answered {
 		return err
 	}
-	return mark.Check(read.data, h.VolumeName())
+	return mark.Check(read.data, h.VolumeNames())
 }
 
 // checkMarkUnowned is for the start of a VM that will not take the volume.
@@ -98,7 +108,7 @@ func (k *claimLoop) checkMark() (unmarked bool, err error) {
 		k.markRead = read
 		return false, nil
 	case read.err == nil:
-		if marked := mark.Check(read.data, h.VolumeName()); marked != nil {
+		if marked := mark.Check(read.data, h.VolumeNames()); marked != nil {
 			return false, k.wait("", marked.Error())
 		}
 		return true, nil

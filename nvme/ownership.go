@@ -143,10 +143,7 @@ func (h *Host) awaitAnswer(number uint64, deadline instant) {
 }
 
 // Attach implements [block.Exclusive].
-func (h *Host) Attach(c block.Client) {
-	h.announce(!c.ReadOnly && !h.Info().ReadOnly)
-	h.request(func(*ownership) { h.attach(c) })
-}
+func (h *Host) Attach(c block.Client) { h.request(func(*ownership) { h.attach(c) }) }
 
 // attach needs h.mu.
 func (h *Host) attach(c block.Client) {
@@ -175,7 +172,6 @@ func (h *Host) attachUnknown() {
 
 // Detach implements [block.Exclusive].
 func (h *Host) Detach(restarting bool) {
-	h.setPresence(nil)
 	h.request(func(o *ownership) {
 		if !o.attached {
 			return
@@ -244,8 +240,19 @@ func (h *Host) Confirm(ctx context.Context) error {
 	return nil
 }
 
+// Rival describes the writer for which a VM or a job is waiting. It is empty if there is none.
+func (h *Host) Rival() string {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.own.held {
+		return ""
+	}
+	return h.own.other
+}
+
 // leave is the part of Close that needs the paths.
 func (h *Host) leave() {
+	h.Announce(false, false)
 	h.Detach(false)
 	var involved bool
 	number := h.request(func(o *ownership) { o.running, involved = false, o.attachments > 0 })

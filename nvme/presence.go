@@ -18,22 +18,21 @@ func (h *Host) openPresence() *flockFile {
 	return nil
 }
 
-func (h *Host) announce(writes bool) {
-	file := h.openPresence()
-	if file != nil {
-		presence.Announce(int(file.Fd()), writes)
+// Announce lets other processes on this machine see that a VM has the volume, even a paused one.
+func (h *Host) Announce(present, writes bool) {
+	var file *flockFile
+	if present {
+		file = h.openPresence()
 	}
-	h.setPresence(file)
-}
-
-func (h *Host) setPresence(file *flockFile) {
+	if file != nil {
+		presence.Announce(int(file.Fd()), writes && !h.Info().ReadOnly)
+	}
 	if old := h.presence.Swap(file); old != nil {
 		_ = old.Close()
 	}
 }
 
-// OtherVMs tells whether VMs on this machine have the volume attached, even if they are
-// paused. Call it before Attach.
+// OtherVMs tells what has been announced, by this host too.
 func (h *Host) OtherVMs() (readers, writers bool) {
 	file := h.openPresence()
 	if file == nil {

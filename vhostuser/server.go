@@ -173,6 +173,7 @@ func (s *Server) admit(ctx context.Context, conn net.Conn) (*session, error) {
 		}
 		s.mu.Unlock()
 		if current == nil {
+			s.announce(true)
 			return next, nil
 		}
 		if !hungUp(current.conn) {
@@ -191,8 +192,17 @@ func (s *Server) admit(ctx context.Context, conn net.Conn) (*session, error) {
 	return nil, nil
 }
 
+// announce tells a device that cares whether a front end is connected. A paused VM that has
+// reconnected is not attached until it resumes.
+func (s *Server) announce(connected bool) {
+	if dev, ok := s.dev.(interface{ Announce(present, writes bool) }); ok {
+		dev.Announce(connected, !s.options.ReadOnly)
+	}
+}
+
 // release makes way for the next front end.
 func (s *Server) release(current *session) {
+	s.announce(false)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.current, s.view = nil, Stats{State: StateWaiting}

@@ -57,12 +57,13 @@ type Disk struct {
 
 	// changing is a lock, held for the whole of a pause and of each call that changes the
 	// fields below. It is taken before mu.
-	changing chan struct{}
-	watcher  Watcher
-	use      use
-	regions  []*guestmem.Region
-	standby  *Standby
-	sealed   *Pause
+	changing        chan struct{}
+	watcher         Watcher
+	use             use
+	present, writes bool // as announced
+	regions         []*guestmem.Region
+	standby         *Standby
+	sealed          *Pause
 
 	mu    sync.Mutex
 	gates []*gate

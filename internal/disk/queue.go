@@ -58,6 +58,13 @@ func (d *Disk) OpenQueue(w block.Waiter) (block.Queue, error) {
 	return &queue{s[0], s}, nil
 }
 
+// Queues is the number that are open.
+func (d *Disk) Queues() int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return len(d.gates)
+}
+
 // Drain implements [block.Drainer].
 func (q *queue) Drain() { q.stack.drain() }
 
@@ -139,6 +146,9 @@ func (g *gate) Poll(done []*block.Request) (n int) {
 func (g *gate) follow(p *Pause) {
 	switch {
 	case !p.ended.Load():
+		if g.drained == nil {
+			g.recall()
+		}
 		if g.open == 0 {
 			g.reportDrained(p)
 		}
@@ -147,6 +157,16 @@ func (g *gate) follow(p *Pause) {
 		g.open += len(g.held)
 		g.top.Submit(g.held)
 		g.held = nil
+	}
+}
+
+// recall takes back the requests that a layer has not begun, so that the pause need not wait for them.
+func (g *gate) recall() {
+	for _, q := range g.below {
+		if layer, ok := q.(interface{ Recall() []*block.Request }); ok {
+			reqs := layer.Recall()
+			g.held, g.open = slices.Insert(g.held, 0, reqs...), g.open-len(reqs)
+		}
 	}
 }
 

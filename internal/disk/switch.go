@@ -84,6 +84,7 @@ func (p *Pause) Switch(s *Standby, h Handover) {
 	old := d.graph.Load()
 	layers := slices.DeleteFunc(slices.Clone(old.layers), func(l Layer) bool { _, adapts := l.(describer); return adapts })
 	d.graph.Store(&graph{layers: append(layers, s.adapters...), storage: s.storage, handover: h})
+	d.announceTo(s.storage)
 	s.link.redirect(d.use.link.redirect(block.Client{}))
 	d.use.link, s.link, s.storage = s.link, d.use.link, old.storage
 	signal(d.switched)

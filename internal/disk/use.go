@@ -141,6 +141,19 @@ func detach(storage block.Device, restarting bool) {
 	}
 }
 
+// Announce passes on to storage whether a VM is connected, and may write.
+func (d *Disk) Announce(present, writes bool) {
+	defer d.lock()()
+	d.present, d.writes = present, writes
+	d.announceTo(d.Storage())
+}
+
+func (d *Disk) announceTo(storage block.Device) {
+	if s, ok := storage.(interface{ Announce(present, writes bool) }); ok {
+		s.Announce(d.present, d.writes)
+	}
+}
+
 // Attach implements [block.Exclusive]. A job that has borrowed the volume loses it.
 func (d *Disk) Attach(c block.Client) {
 	defer d.lock()()

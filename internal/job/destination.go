@@ -18,6 +18,8 @@ import (
 const (
 	// takePatience lets a destination be taken over from a job that has crashed, and its fences end.
 	takePatience = time.Minute
+	// rivalPatience is longer than a holder that has crashed keeps its volume.
+	rivalPatience = 20 * time.Second
 
 	scanChunk, scanners = 1 << 20, 4
 )
@@ -53,7 +55,8 @@ func (f *filling) take(ctx context.Context, take func() error) (err error) {
 	if f.first, err = f.volume.ReadFirst(ctx); err != nil {
 		return fmt.Errorf("the destination failed: %w", err)
 	}
-	if err := f.CheckFree(ctx, f.mark() != ""); err != nil {
+	marked := f.mark() != ""
+	if err := f.CheckFree(ctx, marked); err != nil {
 		return err
 	}
 	if readers, writers := otherVMs(f.Storage); readers || writers {
@@ -62,15 +65,22 @@ func (f *filling) take(ctx context.Context, take func() error) (err error) {
 	if err := take(); err != nil {
 		return err
 	}
-	if err := confirm(ctx, f.Storage, takePatience); err != nil {
+	if err = confirm(ctx, f.Storage, rivalPatience); err != nil && rival(f.Storage) == "" {
+		err = confirm(ctx, f.Storage, takePatience)
+	}
+	if err != nil {
 		return fmt.Errorf("cannot take the destination: %w", err)
 	}
-	// Its last holder may have finished meanwhile.
-	f.first, err = f.volume.ReadFirst(ctx)
+	if f.first, err = f.volume.ReadFirst(ctx); err == nil && marked && f.mark() == "" {
+		return errors.New("another job has just finished filling the destination; check that it is the right volume")
+	}
 	return err
 }
 
-func (f *filling) mark() mark.Mark { return mark.Find(f.first.Data, volumeName(f.Storage)) }
+func (f *filling) mark() mark.Mark {
+	found, _ := mark.Find(f.first.Data, volumeNames(f.Storage))
+	return found
+}
 
 // checkBlank reads all of a volume, unless its data may be overwritten.
 func (f *filling) checkBlank(ctx context.Context) error {
@@ -122,7 +132,7 @@ func (f *filling) scan(ctx context.Context, offset uint64, b blockio.Buffer) err
 }
 
 // unfinished is the mark that the volume has while it is being filled.
-func (f *filling) unfinished() []byte { return mark.Unfinished.Sector(volumeName(f.Storage), 0) }
+func (f *filling) unfinished() []byte { return mark.Unfinished.Sector(volumeNames(f.Storage), 0) }
 
 func (f *filling) markUnfinished(ctx context.Context) error {
 	if err := f.volume.WriteFirst(ctx, f.first, f.unfinished()); err != nil {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk"
@@ -101,10 +100,10 @@ func (m *move) prepare() (err error) {
 		return err
 	}
 	m.onRelease(m.mover.Close)
-	if volumeName(m.Storage) == volumeName(d.Storage()) && m.Storage.Info().Identity == d.Storage().Info().Identity {
+	if volumeNames(m.Storage)[0] == volumeNames(d.Storage())[0] && m.Storage.Info().Identity == d.Storage().Info().Identity {
 		return errSame
 	}
-	if err := checkFit(d.Info(), disk.Describe(m.Storage, m.Adapters...)); err != nil {
+	if err := m.checkFit(); err != nil {
 		return err
 	}
 	if m.volume, err = blockio.Open(m.Storage); err != nil {
@@ -131,8 +130,11 @@ func (m *move) prepare() (err error) {
 }
 
 // checkFit refuses a destination that a running guest could not use as it does the disk.
-func checkFit(have, next block.Info) error {
-	switch {
+func (m *move) checkFit() error {
+	d := m.runner.disk
+	switch have, next := d.Info(), disk.Describe(m.Storage, m.Adapters...); {
+	case next.MaxQueues > 0 && next.MaxQueues < d.Queues():
+		return fmt.Errorf("the destination has I/O queues for %[1]d workers, and the disk uses %d; let its target grant more, or restart the sidecar with --workers %[1]d", next.MaxQueues, d.Queues())
 	case next.Size < have.Size:
 		return fmt.Errorf("the destination has %d bytes, and the disk %d (%s); give it at least as many", next.Size, have.Size, units.FormatSize(have.Size))
 	case next.BlockSize != have.BlockSize:

@@ -118,6 +118,12 @@ func (r *Runner) Checkpoints() (list []control.Checkpoint) {
 	return list
 }
 
+// BreakCheckpoints is for a disk that others may write unseen.
+func (r *Runner) BreakCheckpoints() {
+	r.checkpoints.Break(checkpoint.OtherWriter)
+	r.tidySoon()
+}
+
 // RemoveCheckpoint does nothing if there is no such checkpoint.
 func (r *Runner) RemoveCheckpoint(name string) error {
 	r.mu.Lock()
@@ -284,6 +290,5 @@ func (w watcher) Detached() {
 
 func (w watcher) Lost() {
 	w.stopJob(errLost)
-	w.checkpoints.Break(checkpoint.OtherWriter)
-	w.tidySoon()
+	w.BreakCheckpoints()
 }

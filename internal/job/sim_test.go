@@ -122,7 +122,7 @@ func (w *world) checkSides() {
 		copy(want[op.Offset:][:op.Length], served.durable[op.Offset:])
 	}
 	if !bytes.Equal(served.durable, want) {
-		w.t.Errorf("%s is the disk, and is not whole; it has the mark %q", served.name, string(mark.Find(served.durable, served.name)))
+		w.t.Errorf("%s is the disk, and is not whole; it has the mark %q", served.name, string(served.markIn(served.durable)))
 	}
 }
 
@@ -205,7 +205,7 @@ func (w *world) resolve() {
 func (w *world) wantMarked(v *volume) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if mark.Find(v.durable, v.name) != mark.Moved {
+	if v.markIn(v.durable) != mark.Moved {
 		w.t.Errorf("the disk has left %s, and another host could serve that", v.name)
 	}
 }
@@ -320,7 +320,7 @@ func (p *process) move(j *Job) (began bool) {
 	to := 1 - slices.Index(p.volumes[:], from)
 	var force bool
 	p.locked(func() {
-		force = mark.Find(p.volumes[to].data, p.volumes[to].name) != "" || !bytes.Equal(p.volumes[to].data, make([]byte, simSize))
+		force = p.volumes[to].markIn(p.volumes[to].data) != "" || !bytes.Equal(p.volumes[to].data, make([]byte, simSize))
 	})
 	if p.runner.Move(j, mover{p, to}, force) != nil {
 		return false

@@ -69,7 +69,7 @@ func (d *device) execute(r *block.Request, byJob bool) error {
 	if r.Op == block.OpWrite {
 		copy(data, r.Segments[0].Data)
 	}
-	marks := r.Op == block.OpWrite && mark.Find(data, v.name) == mark.Moved
+	marks := r.Op == block.OpWrite && v.markIn(data) == mark.Moved
 	wasAlive := d.step(byJob && (r.Op == block.OpFlush || r.Offset == 0))
 	d.mu.Lock()
 	delay := d.upTo(2 * time.Millisecond)
@@ -118,7 +118,7 @@ func (d *device) Start() error {
 	if d.dead {
 		return errDead
 	}
-	if err := mark.Check(d.volume.data, d.volume.name); err != nil && !d.acceptMarked {
+	if err := mark.Check(d.volume.data, mark.Names{d.volume.name, d.volume.name}); err != nil && !d.acceptMarked {
 		return err
 	}
 	d.volume.owner, d.acceptMarked = d.process, false
@@ -182,3 +182,8 @@ func (m mover) Abandon() error { return m.store(func(j *journal) { j.open = nil 
 func (m mover) Commit() error  { return m.store(func(j *journal) { *j = journal{disk: m.to} }) }
 func (m mover) Reopen()        { m.end() }
 func (mover) Close()           {}
+
+func (v *volume) markIn(data []byte) mark.Mark {
+	found, _ := mark.Find(data, mark.Names{v.name, v.name})
+	return found
+}

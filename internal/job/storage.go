@@ -7,6 +7,7 @@ import (
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk/mark"
 )
 
 // Jobs ask storage these things, where it has an answer.
@@ -52,12 +53,19 @@ func fenced(storage block.Device) bool {
 	return ok && s.Fenced()
 }
 
-// volumeName is what a mark calls the volume.
-func volumeName(storage block.Device) string {
-	if s, ok := storage.(interface{ VolumeName() string }); ok {
-		return s.VolumeName()
+func volumeNames(storage block.Device) mark.Names {
+	if s, ok := storage.(interface{ VolumeNames() mark.Names }); ok {
+		return s.VolumeNames()
 	}
-	return storage.Info().Identity
+	return mark.Names{storage.Info().Identity, storage.Info().Identity}
+}
+
+// rival describes the writer for which storage is waiting, if any.
+func rival(storage block.Device) string {
+	if s, ok := storage.(interface{ Rival() string }); ok {
+		return s.Rival()
+	}
+	return ""
 }
 
 // stamp changes when anybody writes a file, and is 0 for other storage.

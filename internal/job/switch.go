@@ -122,8 +122,10 @@ func (m *move) trySwitch(patience time.Duration) error {
 	if err != nil {
 		return cmp.Or(context.Cause(m.ctx), errTooSlow)
 	}
+	held, cancel := context.WithDeadlineCause(m.ctx, began.Add(patience), errTooSlow)
+	defer cancel()
 	equalized := m.start(func() (err error) {
-		if first, err = m.equalize(); err == nil {
+		if first, err = m.equalize(held); err == nil {
 			err = m.begin(&s, first) // only if the guest has just written there
 		}
 		return err
@@ -163,9 +165,10 @@ func (m *move) awaitQuietly(result <-chan error) error {
 	return nil
 }
 
-// equalize runs while the guest waits, and returns the first block.
-func (m *move) equalize() (first blockio.Buffer, err error) {
-	if equal, err := m.mirror.CatchUp(m.ctx); err != nil || !equal {
+// equalize returns the first block. The guest waits until held ends, and after that the mirror
+// may never catch up.
+func (m *move) equalize(held context.Context) (first blockio.Buffer, err error) {
+	if equal, err := m.mirror.CatchUp(held); err != nil || !equal {
 		return first, cmp.Or(err, errNotYet)
 	}
 	m.unmarked = true
@@ -188,6 +191,9 @@ func (m *move) lastCheck() error {
 	case fenced(storage):
 		return errNotYet
 	}
+	if err := m.checkFit(); err != nil { // the VM may have begun to use more workers
+		return err
+	}
 	return m.complete()
 }
 
@@ -207,7 +213,7 @@ func (m *move) switchOver(p *disk.Pause, s Switch, first blockio.Buffer) error {
 	select {
 	case err = <-m.start(func() error {
 		defer owner.Close()
-		return owner.WriteFirst(ctx, first, mark.Moved.Sector(volumeName(storage), s.ID))
+		return owner.WriteFirst(ctx, first, mark.Moved.Sector(volumeNames(storage), s.ID))
 	}):
 	case <-time.After(markPatience + time.Second):
 		err = ctx.Err()
@@ -219,7 +225,10 @@ func (m *move) switchOver(p *disk.Pause, s Switch, first blockio.Buffer) error {
 	}
 	p.Switch(m.standby, s.Handover)
 	m.runner.checkpoints.Switched(stamp(m.Storage))
-	return m.resume(p)
+	if err := m.resume(p); err != nil {
+		return fmt.Errorf("the disk has moved, but its VM must reconnect (%w); repeat the command to update its settings", err)
+	}
+	return nil
 }
 
 func (m *move) resume(p *disk.Pause) error {
@@ -242,8 +251,22 @@ func Moved(ctx context.Context, storage block.Device, id uint64) (moved, byThat 
 	if err != nil {
 		return false, false, err
 	}
-	name := volumeName(storage)
-	return mark.Find(first.Data, name) == mark.Moved, bytes.HasPrefix(first.Data, mark.Moved.Sector(name, id)), nil
+	found, by := mark.Find(first.Data, volumeNames(storage))
+	return found == mark.Moved, found == mark.Moved && by == id, nil
+}
+
+// CheckMark refuses a volume that has a mark, or that does not answer. It takes a worker's queue meanwhile.
+func CheckMark(ctx context.Context, storage block.Device) error {
+	volume, err := blockio.Open(storage)
+	if err != nil {
+		return err
+	}
+	defer volume.Close()
+	first, err := volume.ReadFirst(ctx)
+	if errors.Is(err, blockio.ErrTimeout) {
+		return fmt.Errorf("cannot see whether the volume is marked as moved or unfinished: %w; check the target's disks", err)
+	}
+	return mark.Check(first.Data, volumeNames(storage)) // one bad block must not cost the VM its whole disk
 }
 
 // Resolve tells whether a switch has taken effect, once nothing can change that. The
@@ -257,7 +280,8 @@ func Resolve(ctx context.Context, source block.Device, s Switch) (moved bool, er
 	var first blockio.Buffer
 	look := func() {
 		first, err = volume.ReadFirst(ctx)
-		moved = err == nil && bytes.HasPrefix(first.Data, mark.Moved.Sector(volumeName(source), s.ID))
+		found, by := mark.Find(first.Data, volumeNames(source))
+		moved = err == nil && found == mark.Moved && by == s.ID
 	}
 	// An unmarked volume may have another VM by now, so it is not taken. A file has only its lock
 	// to order the last process before this one.

@@ -12,6 +12,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/usage"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/disk"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/job"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/vhostuser"
 )
 
@@ -110,6 +111,10 @@ func (d *Disk) finishStart() error {
 func (d *Disk) makeServer(ctx context.Context, st *storage) error {
 	spec := d.spec()
 	adapters, err := st.backing.Load().ready(ctx)
+	// A VM that waits for this process was let in by the last.
+	if f := st.fabric(); err == nil && f != nil && !f.host.ChecksMarks() && !vhostuser.PeerLives(peerFile(d.path)) {
+		err = job.CheckMark(ctx, f.host)
+	}
 	for i := 0; err == nil && i < len(adapters); i++ {
 		err = st.device.Replace(ctx, nil, adapters[i])
 	}

@@ -338,7 +338,9 @@ func (d *Disk) openJobs(ctx context.Context, st *storage) error {
 	}
 	runner, err := job.NewRunner(st.device, jobHost{d, st}, folder, d.log)
 	if err == nil {
-		st.jobs.Store(runner)
+		if st.jobs.Store(runner); d.spec().shared() || d.spec().ReadOnly || st.device.Info().ReadOnly {
+			runner.BreakCheckpoints()
+		}
 		// The next process may start as soon as the socket is free, so no move may switch over later.
 		context.AfterFunc(ctx, runner.Interrupt)
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -174,6 +175,15 @@ func TestAMapThatMayLackAWriteIsBroken(t *testing.T) {
 			time.Sleep(600 * time.Millisecond) // past the lease
 			rig.Run(t, "qemu-io", "-f", "raw", "-c", "write 1M 4k", file)
 			d.Start()
+			return d
+		},
+		"writer may": func(_ *testing.T, d *faultrig.Disk, _ string) *faultrig.Disk {
+			for _, args := range [][]string{append(slices.Clone(d.Args), "--single-writer", "off"), d.Args} {
+				d.Stop()
+				d.Args = args
+				d.Start()
+				d.Write(1, 'x')
+			}
 			return d
 		},
 		"damaged": func(_ *testing.T, d *faultrig.Disk, _ string) *faultrig.Disk {

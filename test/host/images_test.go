@@ -7,7 +7,9 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/control"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/faketarget"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/faultrig"
@@ -82,6 +84,13 @@ func TestAnImportThatFailsIsNotServed(t *testing.T) {
 	})
 	rig.Refused(t, 1, "destination failed.*no sidecar will serve", importImage...)
 	wantRefusedAsMoved(t, "has not finished", storage.flags()...)
+	storage.Intercept(func(c *faketarget.Call) bool { // slower than a starting VM can wait
+		if isFakeRead(c) {
+			time.AfterFunc(1100*time.Millisecond, c.Finish)
+		}
+		return isFakeRead(c)
+	})
+	rig.NewSidecar(t, storage.flags("--read-only", "--log-level", "error")...).WantRefusal(1, "has not finished")
 	storage.Intercept(nil)
 	if rig.Command(t, importImage...); !bytes.Equal(storage.image(), want) {
 		t.Error("the second import is wrong")
@@ -116,6 +125,8 @@ func TestAJobLeavesTheVolumeOfAPausedOrReadingVM(t *testing.T) {
 		importImage, export := append([]string{"import", image, "--force"}, place...), append([]string{"export", rig.Dir(t) + "/out.raw"}, place...)
 		d := faultrig.Start(t, flags...)
 		d.Must(d.VM.Stop())
+		d.Restart()
+		d.Until("the VM", func(s control.Status) bool { return s.FrontEnd.Attached })
 		rig.Refused(t, 1, "in use.*paused", importImage...)
 		rig.Refused(t, 1, "in use.*paused", export...)
 		d.Must(d.VM.Start())

@@ -80,6 +80,7 @@ func TestADiskMovesUnderLoadAndStaysMoved(t *testing.T) {
 	waiting.Stop()
 
 	move(file)
+	second.Do(func(s *faketarget.Subsystem) { s.Namespace(1).UUID[0] = 9 }) // as nvmet may after a reboot
 	wantRefusedAsMoved(t, "moved away", second.flags()...)
 	rig.Refused(t, 1, "old data.*--force", "move", d.Socket, "--target", first.url())
 	move(first.url(), "--force")
@@ -183,6 +184,39 @@ func TestAStalledDestinationDoesNotStallTheGuest(t *testing.T) {
 	writes.WantInstant(writes.Done(), writes.Done(), to.image())
 }
 
+func TestAMoveEndsUnderAGuestThatIsFasterThanItsDestination(t *testing.T) {
+	from, to := newReservableStorage(t), newSecondStorage(t, nil)
+	d := from.start()
+	var free time.Time
+	to.Intercept(func(c *faketarget.Call) bool {
+		if isFakeWrite(c) {
+			to.Do(func(*faketarget.Subsystem) {
+				wait := max(time.Until(free), 0) + time.Duration(len(c.Data))*time.Second/(10<<20)
+				free = time.Now().Add(wait)
+				time.AfterFunc(wait, c.Finish)
+			})
+		}
+		return isFakeWrite(c)
+	})
+	buffer, err := d.VM.Memory().Alloc(2<<20, 4096)
+	d.Must(err)
+	copy(buffer.Data, bytes.Repeat([]byte{'w'}, len(buffer.Data)))
+	rig.Command(t, "move", d.Socket, "--target", to.url(), "--no-wait")
+	// These would take the destination 20 s.
+	q, done := d.VM.Queue(0), make([]*frontend.Request, 100)
+	for i := uint64(0); d.Now().Jobs[0].State == control.JobRunning; time.Sleep(10 * time.Millisecond) {
+		for ; q.Open() < len(done); i++ {
+			d.Must(q.Submit(&frontend.Request{Type: frontend.TypeWrite, Offset: i % 8 << 21, Buffers: []frontend.Buffer{buffer}}))
+		}
+		q.Kick()
+		_, err := q.Poll(done)
+		d.Must(err)
+	}
+	if s := d.Now(); s.Target != to.url() || s.Errors > 0 {
+		t.Errorf("%v, with %d errors", s.Jobs[0], s.Errors)
+	}
+}
+
 func TestTheMarkDecidesAfterACrashInTheSwitchOver(t *testing.T) {
 	concurrently(t, map[string]string{"it has landed": "before", "it lands late": "after", "it is lost": "never"}, func(t *testing.T, lands string) {
 		from, to := newReservableStorage(t), newSecondStorage(t, nil)
@@ -241,10 +275,12 @@ func TestAMoveRefusesAWrongDestination(t *testing.T) {
 	busy := newSecondStorage(t, nil)
 	other := busy.start()
 	other.Must(other.VM.Stop())
+	d.Must(d.Begin(1, frontend.TypeWrite, 0, 'a').Wait())
 	for pattern, url := range map[string]string{
 		"own volume":          from.ports[1].URL(),
 		"at least as many":    newSecondStorage(t, func(ns *faketarget.Namespace) { ns.Size /= 2 }).url(),
 		"read-only":           newSecondStorage(t, func(ns *faketarget.Namespace) { ns.ReadOnly = true }).url(),
+		"--workers 1":         newFakeStorage(t, 1, func(s *faketarget.Subsystem) { s.IOQueues, s.Namespace(1).UUID[0] = 2, 2 }).url(),
 		"in use":              busy.url(),
 		"cannot make":         rig.Dir(t) + "/no folder/disk",
 		"cannot open the des": "nvme+tcp://127.0.0.1:" + fmt.Sprint(rig.FreePort(t)) + "/nqn.2026-01.test:none",

@@ -48,7 +48,7 @@ func (p *pump) do(ctx context.Context, r *block.Request) error {
 	done, limit := make(chan struct{}), time.NewTimer(Timeout)
 	defer limit.Stop()
 	p.tell(func() { p.incoming, p.open[r] = append(p.incoming, r), done })
-	cause := errTimeout
+	cause := ErrTimeout
 	select {
 	case <-done:
 		return r.Err

@@ -22,7 +22,8 @@ const (
 	maxZeroes  = 64 << 20
 )
 
-var errTimeout = fmt.Errorf("storage did not answer within %v", Timeout)
+// ErrTimeout ends a request after [Timeout].
+var ErrTimeout = fmt.Errorf("storage did not answer within %v", Timeout)
 
 // The optional interfaces of a device.
 type (

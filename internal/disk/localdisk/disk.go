@@ -26,7 +26,7 @@ type disk struct {
 	fd       int
 	isDevice bool
 	info     block.Info // but for Size
-	name     string     // see VolumeName
+	names    mark.Names
 	log      *zap.Logger
 
 	acceptMarked bool
@@ -92,7 +92,7 @@ func (d *disk) checkMark() ([]byte, error) {
 	if d.acceptMarked {
 		return start, nil
 	}
-	return start, mark.Check(start, d.name)
+	return start, mark.Check(start, d.names)
 }
 
 // Stop writes the cache out, as QEMU does, so that the next holder of the lock

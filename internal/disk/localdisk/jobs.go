@@ -30,24 +30,26 @@ func (d *disk) Allocation(offset, length uint64) (run uint64, hole bool) {
 	return length, false
 }
 
-// Attach implements [block.Exclusive]. The lock that keeps writers apart comes with Start.
-func (d *disk) Attach(c block.Client) { presence.Announce(d.fd, !c.ReadOnly && !d.info.ReadOnly) }
-
-func (d *disk) Detach(bool) { presence.Withdraw(d.fd) }
+// Announce shows other sidecars that a VM has the file, even a paused one.
+func (d *disk) Announce(present, writes bool) {
+	if presence.Withdraw(d.fd); present {
+		presence.Announce(d.fd, writes && !d.info.ReadOnly)
+	}
+}
 
 // OtherVMs tells whether other sidecars' VMs have the file attached, even if they are paused.
 func (d *disk) OtherVMs() (readers, writers bool) { return presence.Others(d.fd) }
 
-// VolumeName has no device number, since those differ between hosts and boots.
-func (d *disk) VolumeName() string { return d.name }
+// VolumeNames have no device number, since those differ between hosts and boots.
+func (d *disk) VolumeNames() [2]string { return d.names }
 
-// Stamp changes when anybody writes the file. A block device has none.
+// Stamp changes when anybody writes the file, even with an old time. A block device has none.
 func (d *disk) Stamp() uint64 {
 	var st unix.Stat_t
 	if d.isDevice || unix.Fstat(d.fd, &st) != nil {
 		return 0
 	}
-	return uint64(st.Mtim.Nano())
+	return uint64(st.Ctim.Nano())
 }
 
 // Execute makes the null disk read as zeroes to a job.

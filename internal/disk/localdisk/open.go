@@ -126,7 +126,8 @@ func (d *disk) describe(o Options) error {
 		BlockSize: cmp.Or(o.BlockSize, sectorSize), ReadOnly: o.ReadOnly,
 		MaxDiscard: maxDiscard, MaxWriteZeroes: maxWriteZeroes, SplitsRanges: true,
 	}
-	d.name = fmt.Sprint("file ", st.Ino)
+	d.names[0] = fmt.Sprint("file ", st.Ino)
+	d.names[1], _ = filepath.Abs(d.file.Name())
 	if d.isDevice = st.Mode&unix.S_IFMT == unix.S_IFBLK; d.isDevice {
 		if err := d.describeDevice(o, &st); err != nil {
 			return err
@@ -157,7 +158,7 @@ func (d *disk) describeDevice(o Options, st *unix.Statx_t) error {
 	_ = ioctl(d.fd, unix.BLKGETDISKSEQ, &sequence)
 	d.info.Identity = fmt.Sprintf("device:%d:%d:%d", st.Rdev_major, st.Rdev_minor, sequence)
 	length, _ := d.length()
-	d.name = fmt.Sprint("block device ", length)
+	d.names[0] = fmt.Sprint("block device ", length)
 	d.info.BlockSize = cmp.Or(o.BlockSize, logical)
 	d.info.OptimalIOSize = optimal
 	if bits.OnesCount32(physical) == 1 {

@@ -5,7 +5,6 @@
 package mark
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"fmt"
 )
@@ -22,30 +21,33 @@ const (
 	Unfinished Mark = "unfinished" // an import or a move has begun to fill the volume
 )
 
-func (m Mark) text(volume string) []byte {
-	return fmt.Appendf(nil, "vhost-blk-rdma mark 1\n%s\n%x\n", string(m), sha256.Sum256([]byte(volume)))
-}
+const firstLine = "vhost-blk-rdma mark 1"
 
-// Sector is the mark as a job leaves it on the volume of that name.
-func (m Mark) Sector(volume string, job uint64) []byte {
+// Names are a volume's identifier and its place. Either can change, so one is enough.
+type Names = [2]string
+
+func hash(name string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(name))) }
+
+// Sector is the mark as a job leaves it on a volume.
+func (m Mark) Sector(volume Names, job uint64) []byte {
 	sector := make([]byte, Size)
-	copy(sector, fmt.Appendf(m.text(volume), "%016x\n", job))
+	copy(sector, fmt.Sprintf("%s\n%s\n%s %s\n%016x\n", firstLine, string(m), hash(volume[0]), hash(volume[1]), job))
 	return sector
 }
 
-// Find looks at the start of the volume of that name.
-func Find(start []byte, volume string) Mark {
-	for _, m := range []Mark{Moved, Unfinished} {
-		if bytes.HasPrefix(start, m.text(volume)) {
-			return m
-		}
+// Find looks at the start of a volume.
+func Find(start []byte, volume Names) (m Mark, job uint64) {
+	var hashes Names
+	_, err := fmt.Sscanf(string(start[:min(len(start), Size)]), firstLine+"\n%s\n%s %s\n%x\n", &m, &hashes[0], &hashes[1], &job)
+	if err != nil || m != Moved && m != Unfinished || hashes[0] != hash(volume[0]) && hashes[1] != hash(volume[1]) {
+		return "", 0
 	}
-	return ""
+	return m, job
 }
 
 // Check returns the volume's mark as an error, if it has one.
-func Check(start []byte, volume string) error {
-	if m := Find(start, volume); m != "" {
+func Check(start []byte, volume Names) error {
+	if m, _ := Find(start, volume); m != "" {
 		return m
 	}
 	return nil

@@ -27,6 +27,8 @@ const (
 	chunk, bulkCopiers  = 512 << 10, 4
 	piece, writeCopiers = 128 << 10, 16 // a guest's write is copied in pieces
 	backlog             = 64            // pieces
+	// window bounds a worker's open writes, and so what a switch-over must wait for.
+	window = 4 << 20
 
 	// Patience is how long a guest's write waits while no piece gets copied.
 	Patience = time.Second

@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"math"
 	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
@@ -19,6 +20,10 @@ type queue struct {
 	below block.Queue
 	wait  *blockio.Wait
 
+	waiting  fifo.Queue[*block.Request] // writes that the window has no room for
+	admitted uint64                     // bytes of the writes that are below or held
+	batch    []*block.Request
+
 	held  fifo.Queue[write]
 	ready fifo.Queue[*block.Request]
 }
@@ -30,7 +35,43 @@ func (m *Mirror) OpenQueue(below block.Queue, w block.Waiter) block.Queue {
 
 func (q *queue) Submit(reqs []*block.Request) {
 	q.Pacer.NoteGuest()
-	q.below.Submit(reqs)
+	for _, r := range reqs {
+		if r.Op.Modifies() && r.Flags&block.Replay == 0 {
+			q.waiting.Push(r)
+		} else {
+			q.add(r)
+		}
+	}
+	q.admit(window)
+}
+
+func (q *queue) add(r *block.Request) {
+	if q.batch = append(q.batch, r); r.Op.Modifies() {
+		q.admitted += r.Length
+	}
+}
+
+// admit submits the batch, and the writes that fit below a limit.
+func (q *queue) admit(limit uint64) {
+	for q.waiting.Len() > 0 && (q.admitted < limit || q.ctx.Err() != nil) {
+		q.add(q.waiting.Pop())
+	}
+	if len(q.batch) > 0 {
+		q.below.Submit(q.batch)
+		q.batch = q.batch[:0]
+	}
+}
+
+// Recall gives a pause the writes that have not begun.
+func (q *queue) Recall() []*block.Request {
+	reqs := make([]*block.Request, q.waiting.Len())
+	q.waiting.Drain(reqs)
+	return reqs
+}
+
+func (q *queue) finish(w write) {
+	q.admitted -= w.request.Length
+	q.ready.Push(w.request)
 }
 
 func (q *queue) Poll(done []*block.Request) int {
@@ -45,6 +86,7 @@ func (q *queue) Poll(done []*block.Request) int {
 	}
 	if q.held.Len() > 0 {
 		q.advance()
+		q.admit(window)
 	}
 	return q.ready.Drain(done)
 }
@@ -62,11 +104,11 @@ func (q *queue) advance() {
 		if q.held.Drop(1); w.rest.from < w.rest.to {
 			q.held.Push(w)
 		} else {
-			q.ready.Push(w.request)
+			q.finish(w)
 		}
 	}
 	if q.held.Len() == 0 || q.stalledAt.Load() == q.workers.Steps()+1 || q.ctx.Err() != nil {
-		q.Drain()
+		q.giveUp()
 	}
 }
 
@@ -89,10 +131,16 @@ func (q *queue) enqueue(rest *extent) bool {
 
 // Drain implements [block.Drainer].
 func (q *queue) Drain() {
+	q.giveUp()
+	q.admit(math.MaxUint64)
+}
+
+// giveUp leaves the held writes to the bulk copy.
+func (q *queue) giveUp() {
 	for q.held.Len() > 0 {
 		w := q.held.Pop()
 		q.putBack(w.rest)
-		q.ready.Push(w.request)
+		q.finish(w)
 	}
 	q.wait.End()
 }
