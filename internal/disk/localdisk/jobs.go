@@ -11,8 +11,18 @@ import (
 
 // These methods are for jobs, which may block.
 
+// bulkWrite is longer than the pieces in which a move repeats a guest's writes.
+const bulkWrite = 256 << 10
+
 // Execute serves a request on the caller's goroutine.
-func (d *disk) Execute(r *block.Request) error { return (&executor{disk: d}).execute(r) }
+func (d *disk) Execute(r *block.Request) error {
+	err := (&executor{disk: d}).execute(r)
+	if err == nil && r.Op == block.OpWrite && r.Length >= bulkWrite {
+		// Storage then works during the copy, and not only in the flush after it. That still reports any error.
+		_ = unix.SyncFileRange(d.fd, int64(r.Offset), int64(r.Length), unix.SYNC_FILE_RANGE_WRITE)
+	}
+	return err
+}
 
 // Allocation tells whether the bytes from offset are a hole, and how far that holds.
 func (d *disk) Allocation(offset, length uint64) (run uint64, hole bool) {
