@@ -57,10 +57,7 @@ func TestJobsInTheAPI(t *testing.T) {
 	wantEvents("serving/running serving/canceled")
 	s.call("DELETE", "/v1/disks/a/checkpoints/c", "", 204)
 
-	eventually(t, "the backup to let go", func() bool {
-		_, err := s.client().StartJob(t.Context(), "m", control.NewJob{Move: &control.NewMove{Disk: "a", File: file + "2"}})
-		return err == nil
-	})
+	s.call("PUT", "/v1/jobs/m", `{"move": {"disk": "a", "file": "`+file+`2"}}`, 201)
 	wantEvents("starting/running checking/running copying/running switching/running switching/done")
 	s.call("GET", "/v1/jobs", "", 200)
 	if status := s.disk("a").Status; status.Target != file+"2" || !status.SettingsOutdated || len(status.Checkpoints) > 0 {

@@ -26,6 +26,7 @@ const exampleVolume = "nqn.2026-01.com.example:vm1/uuid.6f1c2b9e-3d4a-4e57-9a60-
 type serveFlags struct {
 	targets     []string
 	file        string
+	direct      bool
 	readOnly    bool
 	serial      string
 	blockSize   uint64
@@ -47,7 +48,7 @@ func serveCommand() command {
 		synopsis: "--socket-path PATH (--target URL... | --blk-file FILE)",
 		summary:  "Serve a VM's disks over vhost-user-blk",
 		details: "The flags describe one disk. For several, give --config a file with a [disk NAME] section for each. " +
-			"A URL is nvme+rdma://HOST[:PORT]/SUBNQN/uuid.UUID, the same with nvme+tcp, or null:SIZE. " +
+			"A URL is nvme+rdma://HOST[:PORT]/SUBNQN/uuid.UUID, the same with nvme+tcp, or null:SIZE[/LATENCY]. " +
 			"It may also end in /eui.HEX, in /NSID, or after SUBNQN if there is one namespace. " +
 			"A TIME is in seconds unless it has a unit, as in 500ms.",
 		suggestFor: []string{"run", "start", "connect"},
@@ -69,6 +70,7 @@ func (f *serveFlags) register(fs *pflag.FlagSet) {
 	manual.Group(fs, "Disk", func(fs *pflag.FlagSet) {
 		fs.StringArrayVar(&f.targets, "target", nil, "`URL` of the disk; repeat it for more paths")
 		fs.StringVar(&f.file, "blk-file", "", "serve a raw `FILE` or block device instead")
+		fs.BoolVar(&f.direct, "direct", false, "open that file with O_DIRECT, to bypass the host's page cache")
 		fs.BoolVar(&f.readOnly, "read-only", false, "refuse writes")
 		fs.StringVar(&f.serial, "serial", "", "serial number: `TEXT` of up to 20 bytes")
 		fs.Var((*units.Size)(&f.blockSize), "logical-block-size", "show the guest blocks of this `SIZE`; 512 is emulated where needed")

@@ -146,7 +146,7 @@ func (f *serveFlags) diskSpec(fs *pflag.FlagSet) (spec sidecar.DiskSpec, err err
 		return spec, err
 	}
 	spec = sidecar.DiskSpec{
-		Socket: f.socket.spec(), File: f.file, ReadOnly: f.readOnly, Serial: f.serial, BlockSize: uint32(f.blockSize),
+		Socket: f.socket.spec(), File: f.file, Direct: f.direct, ReadOnly: f.readOnly, Serial: f.serial, BlockSize: uint32(f.blockSize),
 		StopTimeout: f.stopTimeout, NoMemorySlots: f.noSlots, Limits: f.control.limits.limits, Fabric: f.fabric.spec(),
 		Values: map[string]string{},
 	}

@@ -71,7 +71,7 @@ func BeginBackup(ctx context.Context, j *Job, o BackupOptions) (*Backup, error) 
 	}
 	if err != nil {
 		j.stop(err)
-		b.settle()
+		_ = b.settle() // which returns err
 		j.release()
 		return nil, err
 	}

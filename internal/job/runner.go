@@ -137,8 +137,21 @@ func (r *Runner) RemoveCheckpoint(name string) error {
 	return r.checkpoints.Remove(name)
 }
 
+// awaitRelease waits for a job that has ended to let go.
+func (r *Runner) awaitRelease(patience time.Duration) {
+	r.mu.Lock()
+	last := r.job
+	if r.mu.Unlock(); last != nil && last.Status().State != control.JobRunning {
+		select {
+		case <-last.released:
+		case <-time.After(patience):
+		}
+	}
+}
+
 // admit makes j the disk's job until it is released.
 func (r *Runner) admit(j *Job) error {
+	r.awaitRelease(time.Second)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.ctx.Err() != nil {

@@ -18,6 +18,7 @@ func TestParse(t *testing.T) {
 		"nvme+rdma://[fe80::1%25ib0]:1/a%2Fb":         {Transport: RDMA, Host: "fe80::1%ib0", Port: 1, Subsystem: "a/b"},
 		"nvme+tcp://192.0.2.1/7":                      {Transport: TCP, Host: "192.0.2.1", Port: 4420, Subsystem: "7"},
 		"null:1G":                                     {Transport: Null, NullSize: 1 << 30},
+		"null:1G/ 10 us":                              {Transport: Null, NullSize: 1 << 30, NullLatency: 10_000},
 		"NULL:// 1 GiB":                               {Transport: Null, NullSize: 1 << 30},
 	} {
 		if got, err := Parse(text); got != want {

@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/cli/units"
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/nvmeof/nvmespec"
@@ -37,10 +38,11 @@ type URL struct {
 	NamespaceID uint32
 	Volume      nvme.VolumeID
 
-	NullSize uint64
+	NullSize    uint64
+	NullLatency time.Duration
 }
 
-const forms = "nvme+rdma://HOST[:PORT]/SUBNQN[/uuid.UUID|/eui.HEX|/NSID], the same with nvme+tcp, or null:SIZE"
+const forms = "nvme+rdma://HOST[:PORT]/SUBNQN[/uuid.UUID|/eui.HEX|/NSID], the same with nvme+tcp, or null:SIZE[/LATENCY]"
 
 // Parse reads the URL of a disk.
 func Parse(text string) (URL, error) {
@@ -87,6 +89,7 @@ func parse(text string) (u URL, err error) {
 }
 
 func parseNull(text string) (URL, error) {
+	text, delay, slow := strings.Cut(text, "/")
 	size, err := units.ParseSize(text)
 	if err != nil {
 		return URL{}, err
@@ -94,7 +97,11 @@ func parseNull(text string) (URL, error) {
 	if size == 0 || size%512 != 0 || size > math.MaxInt64 {
 		return URL{}, errors.New("the size must be a positive multiple of 512 bytes, as in null:1G")
 	}
-	return URL{Transport: Null, NullSize: size}, nil
+	var latency units.Duration
+	if slow && (latency.Set(delay) != nil || latency < 0 || time.Duration(latency) > time.Second) {
+		return URL{}, errors.New("a null disk's latency is a time of at most a second, as in null:1G/100us")
+	}
+	return URL{Transport: Null, NullSize: size, NullLatency: time.Duration(latency)}, nil
 }
 
 func parseAuthority(text string) (host string, port uint16, err error) {
@@ -182,7 +189,9 @@ func Strings(urls []URL) (texts []string) {
 // String is the form that Parse reads. Whatever a target calls its subsystem, it
 // can be pasted into a shell.
 func (u URL) String() string {
-	if u.Transport == Null {
+	if u.NullLatency > 0 {
+		return fmt.Sprintf("null:%d/%v", u.NullSize, u.NullLatency)
+	} else if u.Transport == Null {
 		return fmt.Sprintf("null:%d", u.NullSize)
 	}
 	text := "nvme+" + u.Transport + "://" + u.Address()

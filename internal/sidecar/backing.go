@@ -3,6 +3,7 @@ package sidecar
 import (
 	"context"
 	"fmt"
+	"path/filepath"
 	"sync"
 
 	"go.uber.org/zap"
@@ -31,7 +32,7 @@ func (d *Disk) openBacking(ctx context.Context, spec *DiskSpec) (b *backing, err
 		b.fabric, err = d.newFabric(ctx, *spec)
 		b.Close = func() { _ = b.fabric.Close() }
 	case spec.File == "":
-		b.device, err = localdisk.OpenNull(spec.Targets[0].NullSize)
+		b.device, err = localdisk.OpenNull(spec.Targets[0].NullSize, spec.Targets[0].NullLatency)
 	default:
 		b.device, b.Close, err = d.openFile(ctx, spec)
 	}
@@ -60,7 +61,7 @@ func (d *Disk) openFile(ctx context.Context, spec *DiskSpec) (_ block.Device, re
 	// The file may be on a mount that hangs.
 	file, err := interruptibleOpen(ctx, func() (block.Device, error) {
 		return localdisk.OpenFile(spec.File, localdisk.Options{
-			ReadOnly: spec.ReadOnly, Shared: spec.shared(), BlockSize: spec.BlockSize, Threads: threads, AcceptMarked: spec.filling, Logger: d.log,
+			ReadOnly: spec.ReadOnly, Shared: spec.shared(), Direct: spec.Direct, BlockSize: spec.BlockSize, Threads: threads, AcceptMarked: spec.filling, Logger: d.log,
 		})
 	})
 	if err != nil {
@@ -91,7 +92,19 @@ func (b *backing) ready(ctx context.Context) (adapters []disk.Layer, err error) 
 			return nil, err
 		}
 	}
-	switch own, want := b.device.Info().BlockSize, b.spec.BlockSize; {
+	want := b.spec.BlockSize
+	if file, ok := b.device.(localdisk.File); ok {
+		if socket, _ := filepath.Abs(b.spec.Socket.Path); b.spec.Socket.Path != "" {
+			if !b.spec.filling { // a move's destination may turn out to be the disk itself
+				err = file.AwaitPredecessor(ctx, socket)
+			}
+			file.ServeOn(socket)
+		}
+		want = file.UsualBlockSize()
+	}
+	switch own := b.device.Info().BlockSize; {
+	case err != nil:
+		return nil, err
 	case want == 512 && own > 512:
 		return []disk.Layer{sector512.New(own)}, nil
 	case want != 0 && want != own:

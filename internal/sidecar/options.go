@@ -70,6 +70,7 @@ type DiskSpec struct {
 
 	ReadOnly      bool
 	Serial        string
+	Direct        bool   // for File
 	BlockSize     uint32 // to show the guest; 0 for the storage's own
 	StopTimeout   time.Duration
 	NoMemorySlots bool

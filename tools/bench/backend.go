@@ -38,6 +38,8 @@ type backend struct {
 	sidecar bool
 	spins   bool // it would take a core from the others, so it is stopped between its turns
 
+	others   []string                           // the sockets of its other disks, which share a burst
+	how      method                             // for one that has no process
 	attached func() error                       // runs when a load has attached
 	during   func() (end func() error, _ error) // surrounds each turn
 	file     string                             // the disk, if it is a file of its own
@@ -69,6 +71,24 @@ func (s *session) serving(b *backend, program string, flags []string) *backend {
 	b.ready, b.sidecar = b.socket+".ctl", true
 	b.argv = slices.Concat([]string{program, "--socket-path", b.socket}, flags, s.sidecarFlags)
 	b.spins = regexp.MustCompile(`(?i)--poll[ =]\s*always`).MatchString(strings.Join(b.argv, " "))
+	return b
+}
+
+// withDisks has one worker serve the namespaces of a subsystem, from 1 on.
+func (s *session) withDisks(name, program, subsystem string, disks int, flags ...string) *backend {
+	b := s.newBackend(name)
+	settings := fmt.Sprintf("workers = 1\nsocket-dir = %s\nname = %s\n", s.dir, filepath.Base(b.socket))
+	for i := range disks {
+		socket := b.socket
+		if i > 0 {
+			socket = fmt.Sprint(b.socket, "-", i)
+			b.others = append(b.others, socket)
+		}
+		settings += fmt.Sprintf("[disk d%d]\nsocket-path = %s\ntarget = %s/%d\n", i, socket, subsystem, i+1)
+	}
+	b.ready, b.sidecar = b.socket+".ctl", true
+	b.argv = slices.Concat([]string{program, "--config", b.socket + ".conf"}, flags, s.sidecarFlags)
+	b.prepare = func() error { return os.WriteFile(b.socket+".conf", []byte(settings), 0o600) }
 	return b
 }
 
@@ -164,7 +184,9 @@ func (b *backend) residentMiB() (total float64) {
 
 // wake starts a backend, or lets it go on.
 func (s *session) wake(b *backend) error {
-	if b.process != nil {
+	if b.how != nil {
+		return nil
+	} else if b.process != nil {
 		return b.process.Signal(syscall.SIGCONT)
 	}
 	if b.prepare != nil {

@@ -53,6 +53,10 @@ func (s *session) compare(row string, how method, trials ...*trial) error {
 	turns := max(int(round/(turnLength*warmup)), 1)
 
 	err := inTurn(trials, func(t *trial) (err error) {
+		how := how
+		if t.backend.how != nil {
+			how = t.backend.how
+		}
 		if t.gauge, err = how(s, t.backend, t.load); err == nil && t.backend.attached != nil {
 			err = t.backend.attached()
 		}

@@ -47,7 +47,7 @@ func underLoad(s *session, b *backend, load bench.Options) (gauge, error) {
 			}
 			return values{
 				"iops": r.IOPS, "p50_us": r.Latency.P50, "p99_us": r.Latency.P99,
-				"cpu_percent": 100 * r.BackendCores, "generator_busy": r.GeneratorBusy,
+				"cpu_percent": 100 * r.BackendCores, "cpu_us": r.BackendPerRequest, "generator_busy": r.GeneratorBusy,
 			}, nil
 		},
 		close: l.Close,
@@ -94,7 +94,8 @@ func repeat(burst *bench.Burst, duration time.Duration) (times series, err error
 // afterBursts makes a gauge that warms the backend up with bursts, and then calls f
 // to fill in values.
 func afterBursts(s *session, b *backend, load bench.Options, f func(*bench.Burst, time.Duration, values) error) (gauge, error) {
-	burst, err := bench.NewBurst(s.ctx, b.socket, load)
+	load.Depth /= 1 + len(b.others)
+	burst, err := bench.NewBurst(s.ctx, load, append([]string{b.socket}, b.others...)...)
 	if err != nil {
 		return gauge{}, err
 	}

@@ -20,9 +20,9 @@ type part struct {
 }
 
 var parts = []part{
-	{"native", false, (*session).native}, {"cost", false, (*session).cost}, {"growth", false, (*session).growth},
-	{"flush", false, (*session).flush}, {"jobs", false, (*session).jobs},
-	{"lab", true, (*session).lab}, {"modes", true, (*session).modes},
+	{"native", false, (*session).native}, {"latency", false, (*session).latency}, {"files", false, (*session).files},
+	{"cost", false, (*session).cost}, {"growth", false, (*session).growth}, {"flush", false, (*session).flush},
+	{"jobs", false, (*session).jobs}, {"lab", true, (*session).lab}, {"modes", true, (*session).modes},
 }
 
 const (
@@ -77,18 +77,17 @@ func (s *session) give(rows []work, backends ...*backend) error {
 
 func (s *session) native() error {
 	first, second := s.twins(nullDisk, nullDisk)
-	peers := s.daemons("null-co,size=1073741824,read-zeroes=off")
-	// SPDK's null disk moves no data either.
-	poller := s.spdkServing("null", call{"bdev_null_create", map[string]any{"name": "null", "num_blocks": units.GiB / 512, "block_size": 512}})
+	peers, poller := s.daemonsNull(0), s.spdkNull(0)
 	var rows []work
 	for _, depth := range []int{1, 8, 32, 128} {
 		rows = append(rows, work{fmt.Sprint("depth ", depth), underLoad, s.load(depth)})
 	}
-	rows = append(rows, work{"depth 128, generator polls", underLoad, s.load(128, polling)})
+	rows = append(rows, work{"depth 1, generator polls", underLoad, s.load(1, polling)}, work{"depth 128, generator polls", underLoad, s.load(128, polling)},
+		work{"128 KiB scattered, depth 32", underLoad, s.load(32, large, scattered)})
 	if err := s.give(rows, append(peers, first, second, poller, s.bareLoop())...); err != nil {
 		return err
 	}
-	if err := s.row(pacedRow, underLoad, s.load(1, paced), append(peers, first, second, poller)...); err != nil {
+	if err := s.row(pacedRow, underLoad, s.load(1, paced), append(peers, first, second, poller, s.sidecar(alwaysPolls, s.program(product), nullDisk, "--poll=always"))...); err != nil {
 		return err
 	}
 	return s.row(idleRow, whenIdle, s.load(32, oneTurn), append(peers, first, poller)...)
@@ -99,6 +98,7 @@ const (
 	idleRow  = "idle"
 
 	nullName  = "null disk"
+	modelName = "model"
 	burstSize = 1024
 	stepped   = 128 // two of a worker's batches
 	// awake keeps a worker from sleeping between bursts, which would add a wake-up to each.
@@ -109,13 +109,14 @@ const (
 func (s *session) cost() error {
 	const url = "nvme+rdma://192.0.2.1/nqn.2026-01.test:model"
 	// Every model has the same volume, so each needs a lock of its own.
+	locks := func() string { return "--lock-dir=" + filepath.Join(s.dir, fmt.Sprint("locks", len(s.started))) }
 	model := func(name, program string, flags ...string) *backend {
-		locks := filepath.Join(s.dir, fmt.Sprint("locks", len(s.started)))
-		return s.sidecar(name, program+"-model", url, append(flags, awake, "--lock-dir", locks)...)
+		return s.sidecar(name, program+"-model", url+"/1", append(flags, awake, locks())...)
 	}
 	backends := []*backend{
 		s.sidecar(nullName, s.program(product), nullDisk, awake),
-		model("model", s.program(product)),
+		model(modelName, s.program(product)),
+		s.withDisks("model, 8 busy disks", s.program(product)+"-model", url, 8, awake, locks()),
 		model("model, --protect region --assume-no-discard", s.program(product), "--protect", "region", "--assume-no-discard"),
 		s.withCheckpoint(model("model, with a checkpoint", s.program(product))),
 	}
@@ -129,10 +130,14 @@ func (s *session) cost() error {
 	if err != nil {
 		return err
 	}
+	if err := s.row("128 KiB scattered reads", inBursts, s.load(burstSize/4, brief, large, scattered), backends[0],
+		model(modelName, s.program(product), "--copy", "avoid"), model("model, copying", s.program(product), "--copy", "always")); err != nil {
+		return err
+	}
 	// A count hardly varies, and takes seconds.
 	defer func(runs int) { s.runs = runs }(s.runs)
 	s.runs = 1
-	return s.give([]work{{"reads", stepByStep, s.load(stepped, oneTurn)}, {"writes", stepByStep, s.load(stepped, oneTurn, writes)}}, backends...)
+	return s.give([]work{{"reads", stepByStep, s.load(stepped, oneTurn)}, {"writes", stepByStep, s.load(stepped, oneTurn, writes)}}, backends[:2]...)
 }
 
 // growth keeps the number of requests in a burst the same.
@@ -193,7 +198,7 @@ func (s *session) lab() error {
 		{"RDMA writes, depth 32", underLoad, s.load(32, huge, writes)},
 		{"RDMA 128 KiB reads, depth 8", underLoad, s.load(8, huge, large)},
 		{"RDMA 128 KiB scattered reads, depth 8", underLoad, s.load(8, huge, large, scattered)},
-	})
+	}, s.bareVerbs())
 	if err != nil {
 		return err
 	}
@@ -201,7 +206,7 @@ func (s *session) lab() error {
 }
 
 // fabric puts each backend in front of a namespace like the others'.
-func (s *session) fabric(transport string, rows []work) (err error) {
+func (s *session) fabric(transport string, rows []work, limit ...*backend) (err error) {
 	var urls, nqns [4]string
 	for i := range urls {
 		if urls[i], nqns[i], err = s.export(transport); err != nil {
@@ -218,7 +223,7 @@ func (s *session) fabric(transport string, rows []work) (err error) {
 		call{"bdev_nvme_attach_controller", map[string]any{
 			"name": "nvme", "trtype": transport, "adrfam": "ipv4", "traddr": labAddress, "trsvcid": "4420", "subnqn": nqns[3],
 		}})
-	err = s.give(rows, first, second, peer, poller)
+	err = s.give(rows, append(limit, first, second, peer, poller)...)
 	s.stopAll()
 	_, disconnectErr := output("nvme", "disconnect-all")
 	return cmp.Or(err, disconnectErr)

@@ -31,7 +31,8 @@ func report(w io.Writer, all samples) {
 	}
 	for _, row := range lab.rows() {
 		labIOPS.addPeers(row[0].Row, row, "iops")
-		labIOPS.extend(percent(row.of(ours, "zero_copy_percent")))
+		ceiling := row.of(bare, "iops")
+		labIOPS.extend(percent(row.of(ours, "zero_copy_percent")), ceiling.String(), row.of(ours, "iops").over(ceiling))
 	}
 	for _, row := range slices.Concat(native.rows(), lab.rows()) {
 		if name := row[0].Part + ", " + row[0].Row; strings.HasSuffix(name, "depth 1") || row[0].Row == pacedRow {
@@ -39,12 +40,31 @@ func report(w io.Writer, all samples) {
 			latency.addPeers(name+": 99th percentile", row, "p99_us")
 		}
 	}
+	var slowIOPS, fileIOPS, cpu table
+	for _, row := range all.part("latency").rows() {
+		if name := row[0].Row; strings.HasSuffix(name, "IOPS") {
+			latency.addPeers(name+": median", row, "p50_us")
+			latency.addPeers(name+": 99th percentile", row, "p99_us")
+			usage.addPeers(name+": % of a core", row, "cpu_percent")
+		} else {
+			slowIOPS.addPeers(name, row, "iops")
+		}
+		cpu.addPeers(row[0].Row, row, "cpu_us")
+	}
+	for _, row := range all.part("files").rows() {
+		fileIOPS.addPeers(row[0].Row, row, "iops")
+		cpu.addPeers("file, "+row[0].Row, row, "cpu_us")
+	}
 	peers := []string{product, daemon, "Ratio", spdk, "Ratio", "Against itself"}
-	nativeIOPS.print(w, "Native null disk, IOPS", slices.Concat([]string{"4 KiB random reads"}, peers, []string{"Bare loop", "Ratio"}))
-	labIOPS.print(w, "Lab (emulated CPUs and RDMA), IOPS", slices.Concat([]string{"4 KiB random, unless stated"}, peers, []string{"Zero-copy"}))
+	fileIOPS.print(w, "A file, IOPS", append([]string{"Random"}, peers...))
+	slowIOPS.print(w, "Null disks that take time, IOPS", append([]string{"4 KiB random reads"}, peers...))
+	nativeIOPS.print(w, "Native null disk, IOPS", slices.Concat([]string{"4 KiB random reads, unless stated"}, peers, []string{"Bare loop", "Ratio"}))
+	labIOPS.print(w, "Lab (emulated CPUs and RDMA), IOPS", slices.Concat([]string{"4 KiB random, unless stated"}, peers, []string{"Zero-copy", "Bare verbs", "Ratio"}))
 	latency.print(w, "Latency in µs (lower is better)", append([]string{"Work"}, peers...))
-	usage.print(w, "CPU and memory on the native null disk (lower is better)", append([]string{"Work"}, peers...))
-	costs(all.part("cost")).print(w, "Our own cost for a request (a model)", []string{"4 KiB random", "ns", "Ratio", "Instructions", "Ratio", "Zero-copy"})
+	alwaysPolling(all).print(w, "Median latency in µs, with `--poll always`", []string{"Work", product, spdk, "Ratio"})
+	cpu.print(w, "CPU time for a request in µs (lower is better)", append([]string{"Work"}, peers...))
+	usage.print(w, "CPU and memory on null disks (lower is better)", append([]string{"Work"}, peers...))
+	costs(all.part("cost")).print(w, "Our own cost for a request (a model)", []string{"4 KiB random, unless stated", "ns", "Ratio", "Instructions", "Ratio", "Zero-copy"})
 	variants(all.part("growth"), "ns").print(w, "Growth: cost for a request on the native null disk", []string{"Guest", "ns", "Ratio", ""})
 	flushCost(all.part("flush")).print(w, "The flush before acknowledging, on SPDK's target over TCP, IOPS", []string{"4 KiB random writes", "Default", trusting, "Ratio"})
 	reportJobs(w, all.part("jobs"), peers)
@@ -79,7 +99,7 @@ func (t *table) addPeers(name string, row samples, kind string) {
 	cell := func(backend string) string {
 		own := row.of(backend, kind)
 		text := own.String()
-		if kind == "iops" && (row.of(backend, "generator_busy").median() > 0.9 || own.median() > 0.9*row.of(bare, kind).median()) {
+		if kind == "iops" && row[0].Part == "native" && (row.of(backend, "generator_busy").median() > 0.9 || own.median() > 0.9*row.of(bare, kind).median()) {
 			text += " †"
 		}
 		if version, ok := strings.CutPrefix(backend, daemon+" "); ok {
@@ -103,14 +123,27 @@ func percent(s series) string {
 	return fmt.Sprintf("%.0f%%", s.median())
 }
 
+func alwaysPolling(all samples) (t table) {
+	for _, row := range all.rows() {
+		if own, other := row.of(alwaysPolls, "p50_us"), row.of(spdk, "p50_us"); len(own) > 0 {
+			t = append(t, []string{row[0].Row, own.String(), other.String(), own.over(other)})
+		}
+	}
+	return t
+}
+
+// costs holds the model against the null disk, and each variant of it against the model.
 func costs(all samples) (t table) {
 	for _, row := range all.rows() {
 		for _, runs := range row.backends() {
 			name := runs[0].Backend
-			line := []string{row[0].Row + ": " + name}
+			line, base := []string{row[0].Row + ": " + name}, nullName
+			if strings.HasPrefix(name, modelName+",") {
+				base = modelName
+			}
 			for _, kind := range []string{"ns", "instructions"} {
 				if line = append(line, runs.of(name, kind).String(), ""); name != nullName {
-					line[len(line)-1] = runs.of(name, kind).over(row.of(nullName, kind))
+					line[len(line)-1] = runs.of(name, kind).over(row.of(base, kind))
 				}
 			}
 			t = append(t, append(line, percent(runs.of(name, "zero_copy_percent"))))

@@ -19,7 +19,7 @@ func TestBurstsFillEveryQueueAndReportFailures(t *testing.T) {
 		}
 		return nil
 	})
-	b, err := NewBurst(t.Context(), backend.Socket, options(func(o *Options) { o.Queues, o.Depth = 3, 40 }))
+	b, err := NewBurst(t.Context(), options(func(o *Options) { o.Queues, o.Depth = 3, 40 }), backend.Socket)
 	if err != nil {
 		t.Fatal(err)
 	}

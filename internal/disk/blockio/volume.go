@@ -29,9 +29,10 @@ var ErrTimeout = fmt.Errorf("storage did not answer within %v", Timeout)
 type (
 	// executor serves a request on the caller's goroutine, and cannot be interrupted.
 	executor interface{ Execute(*block.Request) error }
-	// allocator tells whether the bytes from offset are a hole, and how far that holds.
+	// allocator tells how many bytes from offset, up to length, are a hole, or are none.
 	allocator interface {
-		Allocation(offset, length uint64) (run uint64, hole bool)
+		Hole(offset, length uint64) uint64
+		Data(offset, length uint64) uint64
 	}
 )
 
@@ -163,14 +164,18 @@ func (v *Volume) WriteSparse(ctx context.Context, offset uint64, b Buffer, blank
 // Allocation tells whether the bytes from offset are known to be a hole, and for how many,
 // up to length, that answer holds. The range need not be aligned.
 func (v *Volume) Allocation(offset, length uint64) (run uint64, hole bool) {
-	if dev, ok := v.dev.(allocator); ok {
-		return dev.Allocation(offset, length)
+	dev, ok := v.dev.(allocator)
+	if !ok {
+		return length, false
 	}
-	return length, false
+	if run = dev.Hole(offset, length); run > 0 {
+		return run, true
+	}
+	return dev.Data(offset, length), false
 }
 
 // IsHole tells whether the whole range is known to read as zeroes.
 func (v *Volume) IsHole(offset, length uint64) bool {
-	run, hole := v.Allocation(offset, length)
-	return hole && run == length
+	dev, ok := v.dev.(allocator)
+	return ok && dev.Hole(offset, length) == length
 }

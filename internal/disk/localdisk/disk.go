@@ -31,10 +31,13 @@ type disk struct {
 
 	acceptMarked bool
 
-	threads  int // the most for each queue
-	shared   bool
-	lockWait time.Duration
-	claim    int // holds a block device exclusively, or is -1
+	alignment      alignment
+	usualBlockSize uint32 // were it not for O_DIRECT
+	ring           bool   // its queues try io_uring
+	threads        int    // the most for each queue
+	shared         bool
+	lockWait       time.Duration
+	claim          int // holds a block device exclusively, or is -1
 
 	size    atomic.Uint64 // as the guest is told
 	sizing  sync.Mutex
@@ -61,6 +64,9 @@ func (d *disk) Info() block.Info {
 	return info
 }
 
+// UsualBlockSize is what the guest should see. O_DIRECT may have made the disk's own larger.
+func (d *disk) UsualBlockSize() uint32 { return d.usualBlockSize }
+
 func (d *disk) Resized() <-chan struct{} { return d.resized }
 
 // Start takes the lock, and waits briefly for whoever holds it: a sidecar that
@@ -83,10 +89,10 @@ func (d *disk) Start() error {
 	return nil
 }
 
-// checkMark returns the first sector.
+// checkMark returns the first block.
 func (d *disk) checkMark() ([]byte, error) {
-	start := make([]byte, mark.Size)
-	if _, err := d.file.ReadAt(start, 0); err != nil && !errors.Is(err, io.EOF) {
+	start := make([]byte, d.info.BlockSize)
+	if err := (&executor{disk: d}).transfer(unix.SYS_PREADV2, d.fd, []block.Segment{{Data: start}}, 0, 0); err != nil && !errors.Is(err, errShrunk) {
 		return nil, fmt.Errorf("%w: check the storage behind it", err)
 	}
 	if d.acceptMarked {

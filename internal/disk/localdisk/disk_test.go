@@ -127,8 +127,10 @@ func exercise(t *testing.T, dev block.Device, path string) {
 }
 
 func TestFileKeepsWhatIsWritten(t *testing.T) {
-	path := newFile(t, 2<<20)
-	exercise(t, open(t, path, Options{}), path)
+	eachEngine(t, func(t *testing.T, o Options) {
+		path := newFile(t, 2<<20)
+		exercise(t, open(t, path, o), path)
+	})
 }
 
 // tmpfs has neither RWF_NOWAIT nor FALLOC_FL_ZERO_RANGE.
@@ -210,18 +212,20 @@ func TestHungStorageBlocksNoWorkerAndCancelEndsWhatWaits(t *testing.T) {
 }
 
 func TestVanishedGuestMemoryGivesAnError(t *testing.T) {
-	page := os.Getpagesize()
-	memory := memoryFile(t, int64(2*page))
-	data, err := unix.Mmap(int(memory.Fd()), 0, 2*page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	check(t, err)
-	defer func() { check(t, unix.Munmap(data)) }()
-	check(t, memory.Truncate(int64(page)))
-	w := newWorker(t, open(t, newFile(t, 1<<20), Options{}))
-	for _, op := range []block.Op{block.OpWrite, block.OpRead} {
-		if err := w.do(transfer(op, 0, data[page-4096:page+4096], 4096)); !errors.Is(err, guestmem.ErrFault) {
-			t.Errorf("%v: %v, want ErrFault", op, err)
+	eachEngine(t, func(t *testing.T, o Options) {
+		page := os.Getpagesize()
+		memory := memoryFile(t, int64(2*page))
+		data, err := unix.Mmap(int(memory.Fd()), 0, 2*page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		check(t, err)
+		defer func() { check(t, unix.Munmap(data)) }()
+		check(t, memory.Truncate(int64(page)))
+		w := newWorker(t, open(t, newFile(t, 1<<20), o))
+		for _, op := range []block.Op{block.OpWrite, block.OpRead} {
+			if err := w.do(transfer(op, 0, data[page-4096:page+4096], 4096)); !errors.Is(err, guestmem.ErrFault) {
+				t.Errorf("%v: %v, want ErrFault", op, err)
+			}
 		}
-	}
+	})
 }
 
 func TestGrowingAndShrinking(t *testing.T) {
@@ -322,11 +326,11 @@ func TestBadFilesAreRefusedWithACure(t *testing.T) {
 
 func TestNull(t *testing.T) {
 	for _, size := range []uint64{0, 1000} {
-		if _, err := OpenNull(size); err == nil {
+		if _, err := OpenNull(size, 0); err == nil {
 			t.Errorf("a size of %d was taken", size)
 		}
 	}
-	dev, err := OpenNull(1 << 30)
+	dev, err := OpenNull(1<<30, 0)
 	check(t, err)
 	w := newWorker(t, dev)
 	var reqs []*block.Request

@@ -2,6 +2,7 @@ package localdisk
 
 import (
 	"errors"
+	"slices"
 	"unsafe"
 
 	"go.uber.org/zap"
@@ -28,12 +29,20 @@ type executor struct {
 
 func (d *disk) OpenQueue(w block.Waiter) (block.Queue, error) {
 	newExecutor := func(*Thread) Executor { return (&executor{disk: d}).execute }
+	// The kernel's threads count against a limit too, and Go crashes if it cannot have one.
+	if d.ring && d.threads == MaxThreads {
+		q, err := newRingQueue(d, w, newQueue(w, d.threads, newExecutor, readsNothing))
+		if err == nil {
+			return q, nil
+		}
+		d.log.Warn("the file is served with threads, which is slower", zap.Error(err))
+	}
 	return newQueue(w, d.threads, newExecutor, (&executor{disk: d}).readCached), nil
 }
 
 // readCached serves a read if that takes no waiting.
 func (e *executor) readCached(r *block.Request) bool {
-	if r.Op != block.OpRead || r.Length > maxFastRead || e.noFastIO.Load() {
+	if r.Op != block.OpRead || r.Length > maxFastRead || e.noFastIO.Load() || e.direct() {
 		return false
 	}
 	err := e.transfer(unix.SYS_PREADV2, e.fd, r.Segments, r.Offset, unix.RWF_NOWAIT)
@@ -89,19 +98,30 @@ func (e *executor) modify(r *block.Request) error {
 	return err
 }
 
-// transfer reads or writes all of the segments. Only the kernel touches them, so
-// memory that has vanished gives an error and no signal.
+// transfer reads or writes all of the segments.
 func (e *executor) transfer(call uintptr, fd int, segments []block.Segment, offset uint64, flags uintptr) error {
+	if !e.aligned(segments) {
+		return e.bounce(call, segments, offset)
+	}
+	return e.transferInPlace(call, fd, segments, offset, flags)
+}
+
+func vectorsOf(segments []block.Segment, reuse []unix.Iovec) []unix.Iovec {
+	vectors := slices.Grow(reuse[:0], len(segments))[:len(segments)]
+	for i := range segments {
+		vectors[i].Base = unsafe.SliceData(segments[i].Data)
+		vectors[i].SetLen(len(segments[i].Data))
+	}
+	return vectors
+}
+
+// transferInPlace lets only the kernel touch the segments, so memory that has vanished gives
+// an error and no signal.
+func (e *executor) transferInPlace(call uintptr, fd int, segments []block.Segment, offset uint64, flags uintptr) error {
 	for done := 0; len(segments) > 0; { // done counts within the first segment
-		e.vectors = e.vectors[:0]
-		for i, s := range segments[:min(len(segments), maxVectors)] {
-			if i == 0 {
-				s.Data = s.Data[done:]
-			}
-			v := unix.Iovec{Base: unsafe.SliceData(s.Data)}
-			v.SetLen(len(s.Data))
-			e.vectors = append(e.vectors, v)
-		}
+		e.vectors = vectorsOf(segments[:min(len(segments), maxVectors)], e.vectors)
+		e.vectors[0].Base = &segments[0].Data[done]
+		e.vectors[0].SetLen(len(segments[0].Data) - done)
 		// unix.Preadv2 would allocate the vectors for each call.
 		n, _, errno := unix.Syscall6(call, uintptr(fd), uintptr(unsafe.Pointer(&e.vectors[0])), uintptr(len(e.vectors)),
 			uintptr(offset), uintptr(offset>>32), flags)

@@ -17,27 +17,32 @@ const bulkWrite = 256 << 10
 // Execute serves a request on the caller's goroutine.
 func (d *disk) Execute(r *block.Request) error {
 	err := (&executor{disk: d}).execute(r)
-	if err == nil && r.Op == block.OpWrite && r.Length >= bulkWrite {
+	if err == nil && r.Op == block.OpWrite && r.Length >= bulkWrite && !d.direct() {
 		// Storage then works during the copy, and not only in the flush after it. That still reports any error.
 		_ = unix.SyncFileRange(d.fd, int64(r.Offset), int64(r.Length), unix.SYNC_FILE_RANGE_WRITE)
 	}
 	return err
 }
 
-// Allocation tells whether the bytes from offset are a hole, and how far that holds.
-func (d *disk) Allocation(offset, length uint64) (run uint64, hole bool) {
+// Hole is the number of bytes from offset, up to length, that are a hole.
+func (d *disk) Hole(offset, length uint64) uint64 {
 	data, err := unix.Seek(d.fd, int64(offset), unix.SEEK_DATA)
 	if errors.Is(err, unix.ENXIO) {
-		end, _ := d.length()
-		return length, end >= offset+length // what was cut off is no hole
+		end, _ := d.length() // what was cut off is no hole
+		data, err = int64(max(end, offset)), nil
 	}
-	if err == nil && uint64(data) > offset {
-		return min(uint64(data)-offset, length), true
+	if err != nil {
+		return 0
 	}
+	return min(uint64(data)-offset, length)
+}
+
+// Data is the same for what is no hole. It may search to the end of the file.
+func (d *disk) Data(offset, length uint64) uint64 {
 	if end, err := unix.Seek(d.fd, int64(offset), unix.SEEK_HOLE); err == nil && uint64(end) > offset {
-		return min(uint64(end)-offset, length), false
+		return min(uint64(end)-offset, length)
 	}
-	return length, false
+	return length
 }
 
 // Announce shows other sidecars that a VM has the file, even a paused one.
@@ -70,4 +75,5 @@ func (null) Execute(r *block.Request) error {
 	return nil
 }
 
-func (null) Allocation(_, length uint64) (run uint64, hole bool) { return length, true }
+func (null) Hole(_, length uint64) uint64 { return length }
+func (null) Data(_, _ uint64) uint64      { return 0 }

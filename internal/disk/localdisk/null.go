@@ -18,16 +18,19 @@ const (
 	maxWriteZeroes = 64 << 20 // which may have to be written out
 )
 
-// OpenNull returns a disk that completes every request at once. It moves no
+// OpenNull returns a disk that completes every request after latency, which may be 0. It moves no
 // data: a read leaves its buffers as they were.
-func OpenNull(size uint64) (block.Device, error) {
+func OpenNull(size uint64, latency time.Duration) (block.Device, error) {
 	if size == 0 || size%sectorSize != 0 {
 		return nil, fmt.Errorf("a null disk of %d bytes is not a whole number of 512-byte sectors: use a size like null:1G", size)
 	}
-	return null{size}, nil
+	return null{size, latency}, nil
 }
 
-type null struct{ size uint64 }
+type null struct {
+	size    uint64
+	latency time.Duration
+}
 
 func (d null) Info() block.Info {
 	return block.Info{
@@ -37,7 +40,12 @@ func (d null) Info() block.Info {
 	}
 }
 
-func (null) OpenQueue(block.Waiter) (block.Queue, error) { return new(nullQueue), nil }
+func (d null) OpenQueue(w block.Waiter) (block.Queue, error) {
+	if d.latency > 0 {
+		return newSlowQueue(d.latency, w)
+	}
+	return new(nullQueue), nil
+}
 
 func (null) Close() error { return nil }
 

@@ -3,6 +3,7 @@ package localdisk
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -28,6 +29,8 @@ type Options struct {
 	// Shared lets others write too, if they also share, as QEMU's share-rw=on
 	// does. A block device is then not claimed, so the host may mount it.
 	Shared bool
+	// Direct bypasses the page cache, and may make the blocks larger.
+	Direct bool
 	// BlockSize is by default a block device's own, and 512 for a file.
 	BlockSize uint32
 	// Threads lowers the number of threads that each queue may use from [MaxThreads].
@@ -37,7 +40,14 @@ type Options struct {
 	Logger       *zap.Logger
 }
 
-// OpenFile serves a raw file or a block device through the host's page cache.
+// File is what a disk from [OpenFile] can do beside the interfaces of package block.
+type File interface {
+	UsualBlockSize() uint32
+	ServeOn(socket string)
+	AwaitPredecessor(ctx context.Context, socket string) error
+}
+
+// OpenFile serves a raw file or a block device.
 // The disk is a block.Starter that locks the file while a VM uses it, and a
 // block.Resizer.
 func OpenFile(path string, o Options) (block.Device, error) {
@@ -66,7 +76,7 @@ func openFile(path string, o Options) (*disk, error) {
 	if err := CheckBlockSize(o.BlockSize); err != nil {
 		return nil, err
 	}
-	file, err := openRaw(path, o.ReadOnly)
+	file, err := openRaw(path, o.ReadOnly, o.Direct)
 	if err != nil {
 		return nil, err
 	}
@@ -86,7 +96,7 @@ func openFile(path string, o Options) (*disk, error) {
 	return d, nil
 }
 
-func openRaw(path string, readOnly bool) (file *os.File, err error) {
+func openRaw(path string, readOnly, direct bool) (file *os.File, err error) {
 	// Look first: opening a FIFO or a terminal can block, or has effects.
 	info, err := os.Stat(path)
 	if err == nil {
@@ -97,6 +107,9 @@ func openRaw(path string, readOnly bool) (file *os.File, err error) {
 		if readOnly {
 			flag = os.O_RDONLY
 		}
+		if direct {
+			flag |= unix.O_DIRECT
+		}
 		if file, err = os.OpenFile(path, flag, 0); err == nil {
 			return file, nil
 		}
@@ -105,6 +118,8 @@ func openRaw(path string, readOnly bool) (file *os.File, err error) {
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		cure = "check the path, or create the file with truncate -s SIZE"
+	case errors.Is(err, unix.EINVAL) && direct:
+		cure = "its file system has no O_DIRECT, so leave out --direct"
 	case errors.Is(err, unix.EROFS):
 		cure = "add --read-only"
 	case errors.Is(err, fs.ErrPermission) && !readOnly && unix.Access(path, unix.R_OK) == nil:
@@ -117,7 +132,7 @@ func openRaw(path string, readOnly bool) (file *os.File, err error) {
 
 func (d *disk) describe(o Options) error {
 	var st unix.Statx_t
-	if err := unix.Statx(d.fd, "", unix.AT_EMPTY_PATH, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &st); err != nil {
+	if err := unix.Statx(d.fd, "", unix.AT_EMPTY_PATH, unix.STATX_BASIC_STATS|unix.STATX_BTIME|unix.STATX_DIOALIGN, &st); err != nil {
 		return fmt.Errorf("statx: %w", err)
 	}
 	d.info = block.Info{
@@ -132,6 +147,9 @@ func (d *disk) describe(o Options) error {
 		if err := d.describeDevice(o, &st); err != nil {
 			return err
 		}
+	}
+	if d.usualBlockSize, d.ring = d.info.BlockSize, d.isLocal(); o.Direct {
+		d.setAlignment(&st)
 	}
 	d.info.PhysicalBlockSize = max(d.info.PhysicalBlockSize, d.info.BlockSize)
 	d.info.DiscardAlignment = max(d.info.PhysicalBlockSize, 4096)

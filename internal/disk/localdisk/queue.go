@@ -15,9 +15,8 @@ const MaxThreads = 32
 // Executor serves the requests of one thread, and blocks meanwhile.
 type Executor func(r *block.Request) error
 
-// queue hands requests to threads, which it starts as it needs them. Threads
-// work where io_uring is forbidden, and unlike its requests they end with the
-// process.
+// queue hands requests to threads, which it starts as it needs them. It serves
+// what a [ringQueue] does not, and everything where io_uring is forbidden.
 type queue struct {
 	waiter      block.Waiter
 	maxThreads  int
@@ -48,8 +47,10 @@ type Thread struct {
 
 // NewQueue returns a queue with up to [MaxThreads] threads, each with an executor of its own.
 func NewQueue(w block.Waiter, newExecutor func(*Thread) Executor) block.Queue {
-	return newQueue(w, MaxThreads, newExecutor, func(*block.Request) bool { return false })
+	return newQueue(w, MaxThreads, newExecutor, readsNothing)
 }
+
+func readsNothing(*block.Request) bool { return false }
 
 func newQueue(w block.Waiter, maxThreads int, newExecutor func(*Thread) Executor, readCached func(*block.Request) bool) *queue {
 	q := &queue{waiter: w, maxThreads: maxThreads, newExecutor: newExecutor, readCached: readCached}

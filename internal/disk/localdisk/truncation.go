@@ -18,7 +18,8 @@ import (
 //   - Each write compares the file's length before and after. If it fell, the
 //     file may have such a hole at an unknown place, and the disk fails for good.
 //   - A write to the last block would restore the length and hide that. That block
-//     is written through a mapping, which cannot extend a file.
+//     is written through a mapping, which cannot extend a file. That cannot
+//     be mixed with O_DIRECT.
 //   - A read that ends while a write is open checks the length too.
 
 var (
@@ -38,7 +39,7 @@ func (e *executor) write(segments []block.Segment, offset, n, length uint64) (er
 	defer e.openWrites.Add(-1)
 
 	length = min(length, e.size.Load())
-	if offset+n < length {
+	if offset+n < length || e.direct() {
 		err = e.transfer(unix.SYS_PWRITEV2, e.fd, segments, offset, 0)
 	} else {
 		err = e.writeToEnd(segments, offset, n)
@@ -47,13 +48,28 @@ func (e *executor) write(segments []block.Segment, offset, n, length uint64) (er
 	if lengthErr != nil {
 		return lengthErr
 	}
-	if after < length && !e.truncated.Swap(true) {
-		e.log.Error(errTruncated.Error())
+	if after < length {
+		e.noteTruncation()
 	}
 	if e.truncated.Load() {
 		return errTruncated
 	}
 	return err
+}
+
+func (d *disk) noteTruncation() {
+	if !d.truncated.Swap(true) {
+		d.log.Error(errTruncated.Error())
+	}
+}
+
+// hasLength tells whether a write within size cannot extend the file, as it is now.
+func (d *disk) hasLength(size uint64) bool {
+	if d.isDevice {
+		return true
+	}
+	length, err := d.length()
+	return err == nil && length >= size
 }
 
 // writeToEnd writes a range whose last block is the file's.
@@ -88,7 +104,7 @@ func (e *executor) writeToEnd(segments []block.Segment, offset, n uint64) error 
 	return nil
 }
 
-// split divides segments after n bytes, which are fewer than they hold.
+// split divides segments after n bytes, which they hold.
 func split(segments []block.Segment, n uint64) (head, tail []block.Segment) {
 	tail = slices.Clone(segments)
 	for n > 0 {
@@ -104,12 +120,7 @@ func split(segments []block.Segment, n uint64) (head, tail []block.Segment) {
 // readWasSound tells, without waiting, that a read which has just ended met no
 // hole that a write left. If it is false, confirmRead decides.
 func (d *disk) readWasSound() bool {
-	if d.openWrites.Load() > 0 {
-		if length, err := d.length(); err != nil || length < d.size.Load() {
-			return false
-		}
-	}
-	return !d.truncated.Load()
+	return (d.openWrites.Load() == 0 || d.hasLength(d.size.Load())) && !d.truncated.Load()
 }
 
 // confirmRead waits, if the file is short, for the open writes to check it.

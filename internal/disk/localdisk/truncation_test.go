@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -17,9 +18,9 @@ const filledSize = 1 << 20
 
 // truncatedDuringChange returns a disk full of X whose file is cut just after the
 // first change has checked its length. written runs when that change has reached the file.
-func truncatedDuringChange(t *testing.T, path string, written func()) *disk {
+func truncatedDuringChange(t *testing.T, path string, o Options, written func()) *disk {
 	check(t, os.WriteFile(path, bytes.Repeat([]byte{'X'}, filledSize), 0o600))
-	d, err := openFile(path, Options{})
+	d, err := openFile(path, o)
 	check(t, err)
 	t.Cleanup(func() { check(t, d.Close()) })
 	var calls atomic.Int32
@@ -47,8 +48,8 @@ func TestDataLostToATruncationNeverReadsAsZeroes(t *testing.T) {
 		"discard up to the end":   {Op: block.OpDiscard, Offset: filledSize / 2, Length: filledSize / 2},
 	} {
 		// tmpfs zeroes by writing.
-		for _, path := range []string{newFile(t, 0), memoryFile(t, 0).Name()} {
-			w := newWorker(t, truncatedDuringChange(t, path, func() {}))
+		for path, o := range map[string]Options{newFile(t, 0): {}, newFile(t, 0): {Threads: 2}, memoryFile(t, 0).Name(): {}} {
+			w := newWorker(t, truncatedDuringChange(t, path, o, func() {}))
 			if err := w.do(&change); change.Op == block.OpWrite && !errors.Is(err, errTruncated) {
 				t.Errorf("%s on %s: %v", name, path, err)
 			}
@@ -60,22 +61,25 @@ func TestDataLostToATruncationNeverReadsAsZeroes(t *testing.T) {
 }
 
 func TestAReadWaitsForTheWriteThatRegrewTheFile(t *testing.T) {
-	regrown, release := make(chan struct{}), make(chan struct{})
-	path := newFile(t, 0)
-	d := truncatedDuringChange(t, path, func() { close(regrown); <-release })
-	writer, reader := newWorker(t, d), newWorker(t, d)
-	writer.Submit([]*block.Request{transfer(block.OpWrite, filledSize/2, make([]byte, 4096), 4096)})
-	<-regrown
-	_, err := os.ReadFile(path) // so that the worker finds the hole in the page cache
-	check(t, err)
-	time.AfterFunc(50*time.Millisecond, func() { close(release) })
-	if err := reader.do(transfer(block.OpRead, 8192, make([]byte, 4096), 4096)); !errors.Is(err, errTruncated) {
-		t.Errorf("a read of the hole: %v", err)
-	}
-	writer.await(1)
-	if err := writer.do(&block.Request{Op: block.OpFlush}); !errors.Is(err, errTruncated) {
-		t.Errorf("a flush afterwards: %v", err)
-	}
+	eachEngine(t, func(t *testing.T, o Options) {
+		regrown, release := make(chan struct{}), make(chan struct{})
+		path := newFile(t, 0)
+		d := truncatedDuringChange(t, path, o, func() { close(regrown); <-release })
+		writer, reader := newWorker(t, d), newWorker(t, d)
+		var writing sync.WaitGroup
+		writing.Go(func() { _ = writer.do(transfer(block.OpWrite, filledSize/2, pages(t, 4096), 4096)) })
+		<-regrown
+		_, err := os.ReadFile(path) // so that the worker finds the hole in the page cache
+		check(t, err)
+		time.AfterFunc(50*time.Millisecond, func() { close(release) })
+		if err := reader.do(transfer(block.OpRead, 8192, pages(t, 4096), 4096)); !errors.Is(err, errTruncated) {
+			t.Errorf("a read of the hole: %v", err)
+		}
+		writing.Wait()
+		if err := writer.do(&block.Request{Op: block.OpFlush}); !errors.Is(err, errTruncated) {
+			t.Errorf("a flush afterwards: %v", err)
+		}
+	})
 }
 
 func TestWritesUpToTheEndAreStored(t *testing.T) {

@@ -49,7 +49,7 @@ func TestQuantilesAreNearTheTrueOnes(t *testing.T) {
 }
 
 func open(t testing.TB, limits throttle.Limits) (*Layer, block.Queue) {
-	null, err := localdisk.OpenNull(1 << 20)
+	null, err := localdisk.OpenNull(1<<20, 0)
 	if err != nil {
 		t.Fatal(err)
 	}

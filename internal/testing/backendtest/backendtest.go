@@ -59,7 +59,7 @@ func Serve(t testing.TB, handler Handler) *Backend {
 	}
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	b := &Backend{Socket: filepath.Join(dir, "disk.sock"), t: t, disk: make([]byte, Size), handler: handler}
-	if b.null, err = localdisk.OpenNull(Size); err != nil {
+	if b.null, err = localdisk.OpenNull(Size, 0); err != nil {
 		t.Fatal(err)
 	}
 	b.Start()

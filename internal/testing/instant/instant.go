@@ -21,12 +21,14 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/testing/fakeverbs"
 )
 
-const nqn = "nqn.2026-01.test:model"
+const nqn, namespaces = "nqn.2026-01.test:model", 8
 
 // Machine reaches the subsystem at any address.
 var Machine = sync.OnceValue(func() verbs.Provider {
 	subsystem := faketarget.New(nqn)
-	subsystem.AddNamespace(faketarget.Namespace{Size: units.GiB, UUID: [16]byte{1}})
+	for i := range byte(namespaces) {
+		subsystem.AddNamespace(faketarget.Namespace{Size: units.GiB, UUID: [16]byte{i + 1}})
+	}
 	port := subsystem.AddPort("rdma", "192.0.2.1", "4420")
 	return &fakeverbs.Machine{
 		Adapters: []fakeverbs.Adapter{fakeverbs.NewNIC("model0").Adapter()},

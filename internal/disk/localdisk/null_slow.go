@@ -1,0 +1,84 @@
+package localdisk
+
+import (
+	"errors"
+	"fmt"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
+)
+
+// slowQueue is a null disk's that answers after a fixed time. Its timer wakes a sleeping
+// worker as the interrupt of real storage would.
+type slowQueue struct {
+	latency time.Duration
+	waiter  block.Waiter
+	timer   int
+	epoch   time.Time
+	armed   time.Duration // the time for which the timer was last set
+	open    fifo.Queue[dueRequest]
+	hurried bool
+}
+
+type dueRequest struct {
+	*block.Request
+	due time.Duration
+}
+
+func newSlowQueue(latency time.Duration, w block.Waiter) (block.Queue, error) {
+	timer, err := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC|unix.TFD_NONBLOCK)
+	if err != nil {
+		return nil, fmt.Errorf("make a timer: %w", err)
+	}
+	if err := w.Watch(timer, false); err != nil {
+		return nil, errors.Join(err, unix.Close(timer))
+	}
+	return &slowQueue{latency: latency, waiter: w, timer: timer, epoch: time.Now()}, nil
+}
+
+func (q *slowQueue) Submit(reqs []*block.Request) {
+	due := time.Since(q.epoch) + q.latency
+	for _, r := range reqs {
+		q.open.Push(dueRequest{r, due})
+	}
+}
+
+func (q *slowQueue) Poll(done []*block.Request) (n int) {
+	if q.open.Len() == 0 {
+		q.hurried = false
+		return 0
+	}
+	for now := time.Since(q.epoch); n < len(done) && q.open.Len() > 0 && (q.open.At(0).due <= now || q.hurried); n++ {
+		done[n] = q.open.Pop().Request
+		done[n].Err = nil
+	}
+	return n
+}
+
+func (q *slowQueue) Arm() time.Duration {
+	if q.open.Len() == 0 {
+		return block.Forever
+	}
+	due := q.open.At(0).due
+	wait := due - time.Since(q.epoch)
+	if wait <= 0 || q.hurried {
+		return 0
+	}
+	if due != q.armed {
+		// A raw call, since unix.TimerfdSettime would wake the runtime's monitor.
+		q.armed = due
+		_, _, _ = unix.RawSyscall6(unix.SYS_TIMERFD_SETTIME, uintptr(q.timer), 0, uintptr(unsafe.Pointer(&unix.ItimerSpec{Value: unix.NsecToTimespec(int64(wait))})), 0, 0, 0)
+	}
+	return block.Forever
+}
+
+func (q *slowQueue) Cancel(func(*block.Request) bool) { q.hurried = q.open.Len() > 0 }
+
+func (q *slowQueue) Close() error {
+	q.waiter.Unwatch(q.timer)
+	return unix.Close(q.timer)
+}

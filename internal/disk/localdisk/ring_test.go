@@ -1,0 +1,118 @@
+package localdisk
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"os"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
+)
+
+// eachEngine runs a test with io_uring and with threads, through the page cache and past it.
+func eachEngine(t *testing.T, test func(*testing.T, Options)) {
+	for name, o := range map[string]Options{
+		"ring": {}, "ring, direct": {Direct: true}, "threads": {Threads: MaxThreads - 1}, "threads, direct": {Threads: MaxThreads - 1, Direct: true},
+	} {
+		t.Run(name, func(t *testing.T) { test(t, o) })
+	}
+}
+
+func pages(t *testing.T, size int) []byte {
+	data, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	check(t, err)
+	t.Cleanup(func() { check(t, unix.Munmap(data)) })
+	return data
+}
+
+func TestPlainRequestsNeedNoThreadAndNoAllocation(t *testing.T) {
+	for _, direct := range []bool{false, true} {
+		const count, size = 3 * ringSize, 2 * longCopy
+		path := newFile(t, count*size+4096)
+		w, data, got := newWorker(t, open(t, path, Options{Direct: direct})), pages(t, count*size), pages(t, count*size)
+		q, ok := w.Queue.(*ringQueue)
+		if !ok {
+			t.Fatal("the file is not served through io_uring; allow that, and put TMPDIR on a local file system")
+		}
+		var writes, reads []*block.Request
+		for i := range count {
+			at, length, segment := i*size, []int{4096, longCopy, size}[i%3], []int{4096, size}[i%2]
+			copy(data[at:], bytes.Repeat([]byte{byte(i), byte(i >> 8)}, length/2))
+			writes, reads = append(writes, transfer(block.OpWrite, at, data[at:][:length], segment)), append(reads, transfer(block.OpRead, at, got[at:][:length], segment))
+		}
+		allocations := testing.AllocsPerRun(3, func() { check(t, errors.Join(w.do(writes...), w.do(reads...))) })
+		stored, _ := os.ReadFile(path)
+		if !bytes.Equal(got, data) || !bytes.Equal(stored[:len(data)], data) || len(q.threads.threads) > 0 || allocations > count/10 {
+			t.Errorf("direct: %t: the data differs, or it took %d threads and %v allocations", direct, len(q.threads.threads), allocations)
+		}
+	}
+}
+
+func TestACanceledTransferEndsOnceAndSaysWhetherItHappened(t *testing.T) {
+	eachEngine(t, func(t *testing.T, o Options) {
+		const count = 2 * ringSize
+		path := newFile(t, (count+1)*4096)
+		w, data := newWorker(t, open(t, path, o)), pages(t, 4096)
+		data[0] = 1
+		var writes []*block.Request
+		for i := range count {
+			writes = append(writes, transfer(block.OpWrite, i*4096, data, 4096))
+		}
+		w.Submit(writes)
+		w.Cancel(func(r *block.Request) bool { return r.Offset%8192 == 0 })
+		w.await(count)
+		stored, _ := os.ReadFile(path)
+		for _, r := range writes {
+			if canceled := errors.Is(r.Err, block.ErrCanceled) && r.Offset%8192 == 0; !canceled && (r.Err != nil || stored[r.Offset] != 1) {
+				t.Errorf("the write at %d: %v", r.Offset, r.Err)
+			}
+		}
+		check(t, w.do(writes...))
+	})
+}
+
+func TestDirectLeavesNothingInThePageCache(t *testing.T) {
+	const size = 1 << 20
+	path := newFile(t, size)
+	d := open(t, path, Options{Direct: true})
+	w := newWorker(t, d)
+	// The first is copied, and the second has the last block.
+	check(t, w.do(transfer(block.OpWrite, 0, make([]byte, size/2), 1000), transfer(block.OpWrite, size/2, pages(t, size/2), 4096)))
+	check(t, w.do(transfer(block.OpRead, 0, make([]byte, size), 1000)))
+	var cached unix.Cachestat_t
+	if err := unix.Cachestat(uint(d.fd), &unix.CachestatRange{Len: size}, &cached, 0); err == nil && cached.Cache > 0 {
+		t.Errorf("%d pages are cached", cached.Cache)
+	}
+}
+
+func TestTheNextProcessWaitsForTheOpenFile(t *testing.T) {
+	path, o := newFile(t, 1<<20), Options{ReadOnly: true}
+	old, err := openFile(path, o)
+	check(t, err)
+	old.ServeOn("/a")
+	request, err := unix.Dup(old.fd) // as one in the kernel keeps the file
+	check(t, errors.Join(err, old.Close()))
+	next := open(t, path, o)
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
+	defer cancel()
+	if check(t, next.AwaitPredecessor(ctx, "/b")); next.AwaitPredecessor(ctx, "/a") == nil {
+		t.Error("it did not wait")
+	}
+	check(t, errors.Join(unix.Close(request), next.AwaitPredecessor(t.Context(), "/a")))
+}
+
+func TestASlowNullDiskWakesItsWorker(t *testing.T) {
+	dev, err := OpenNull(1<<20, 5*time.Millisecond)
+	check(t, err)
+	w, began := newWorker(t, dev), time.Now()
+	for range 2 {
+		check(t, w.do(transfer(block.OpRead, 0, make([]byte, 512), 512)))
+	}
+	if took := time.Since(began); took < 10*time.Millisecond {
+		t.Errorf("two reads took %v", took)
+	}
+}
