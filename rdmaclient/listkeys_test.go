@@ -169,8 +169,9 @@ func TestListKeysCanBeTurnedOff(t *testing.T) {
 
 func TestATargetsErrorDoesNotCostTheListKeys(t *testing.T) {
 	f, target := onMLX5(t), newServer()
-	target.refusal = nvmespec.StatusInvalidField | nvmespec.DoNotRetry
 	vm := f.replayer(target, avoid, 2*mib)
+	f.must(vm.run(shapeOf(block.OpRead, 0, 0, page))) // by then the host has looked for a mark
+	target.refuse(nvmespec.StatusInvalidField | nvmespec.DoNotRetry)
 	if err := vm.run(shapeOf(block.OpRead, 0, 0, page, 2*page, page)); err == nil {
 		t.Fatal("the request succeeded")
 	}

@@ -96,6 +96,13 @@ func (set *ringSet) fetchFrom(r *ring) error {
 	r.vq.Mute()
 	for _, head := range heads {
 		s := set.spare()
+		if s.head = head; set.disk.ParseUsual(r.vq, head, &s.Request) {
+			if err := r.vq.Take(head); err != nil {
+				return err
+			}
+			set.enqueue(r, s)
+			continue
+		}
 		submit, err := set.parse(r, head, s)
 		if !submit && set.postpone(r, err) {
 			return nil
@@ -175,10 +182,7 @@ func (set *ringSet) postpone(r *ring, err error) bool {
 // dispatch adds a request to the batch, or completes one that has its result.
 func (set *ringSet) dispatch(r *ring, s *slot, submit bool) {
 	if submit {
-		set.free = set.free[:len(set.free)-1]
-		s.ring, s.Source = r, uint16(r.index)
-		r.open++
-		set.batch = append(set.batch, &s.Request.Request)
+		set.enqueue(r, s)
 		return
 	}
 	if s.Err != nil && !errors.Is(s.Err, virtioblk.ErrUnsupported) {
@@ -188,6 +192,14 @@ func (set *ringSet) dispatch(r *ring, s *slot, submit bool) {
 		}
 	}
 	set.complete(r, s)
+}
+
+// enqueue takes the spare slot.
+func (set *ringSet) enqueue(r *ring, s *slot) {
+	set.free = set.free[:len(set.free)-1]
+	s.ring, s.Source = r, uint16(r.index)
+	r.open++
+	set.batch = append(set.batch, &s.Request.Request)
 }
 
 // finish handles the requests that the device has returned.

@@ -8,10 +8,10 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 )
 
-const (
-	// SlowTime makes a request slow.
-	SlowTime = 100 * time.Millisecond
+// SlowTime makes a request slow. Only the model changes it.
+var SlowTime = 100 * time.Millisecond
 
+const (
 	mostIncidents = 32
 	// An incident takes in the like requests that end within incidentTime of its first,
 	// so that one stall does not push all others out.

@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	headerSize = 16 // type, priority, sector
-	rangeSize  = 16 // of a discard or write-zeroes: sector, count, flags
+	headerSize = virtq.HeaderSize // type, priority, sector
+	rangeSize  = 16               // of a discard or write-zeroes: sector, count, flags
 
 	typeIn          = 0
 	typeOut         = 1
@@ -53,10 +53,27 @@ type Request struct {
 	block.Request
 	Written uint32 // the length to report in the used ring
 
-	fills        bool // the device writes to Segments
-	status       *byte
-	statusRegion *guestmem.Region
-	statusOffset uint64
+	frame virtq.Frame // of which Parse sets only Status and Fills
+}
+
+// ParseUsual is a short cut for a walk and Parse. It takes only a valid read or write in a
+// [virtq.Frame], for which r has had as many segments before.
+func (d *Disk) ParseUsual(ring *virtq.Ring, head uint16, r *Request) bool {
+	f := &r.frame
+	n := ring.WalkFrame(head, f, r.Segments[:cap(r.Segments)])
+	if n == 0 {
+		return false
+	}
+	r.Segments, r.Flags, r.Err = r.Segments[:n], 0, nil
+	switch kind := le.Uint32(f.Header[:]); {
+	case kind == typeIn && f.Fills:
+		r.Op, r.Written = block.OpRead, uint32(f.Bytes+1)
+	case kind == typeOut && !f.Fills:
+		r.Op, r.Written = block.OpWrite, 1
+	default:
+		return false
+	}
+	return d.place(r, le.Uint64(f.Header[8:]), f.Bytes, 0) == nil
 }
 
 // Parse fills r from a chain, and tells whether it is for the block device. If it
@@ -68,9 +85,9 @@ func (d *Disk) Parse(c *virtq.Chain, r *Request) (submit bool, err error) {
 	}
 	last := &c.Buffers[len(c.Buffers)-1]
 	end := len(last.Data) - 1
-	r.status, r.statusRegion, r.statusOffset = &last.Data[end], last.Region, last.Offset+uint64(end)
+	r.frame.Status = virtq.Status{Byte: &last.Data[end], Region: last.Region, Offset: last.Offset + uint64(end)}
 	r.Written = uint32(min(c.WriteBytes, math.MaxUint32))
-	r.Segments, r.Flags, r.Offset, r.Length, r.fills = r.Segments[:0], 0, 0, 0, false
+	r.Segments, r.Flags, r.Offset, r.Length, r.frame.Fills = r.Segments[:0], 0, 0, 0, false
 	if r.Err = c.Fault; r.Err != nil {
 		return false, nil
 	}
@@ -89,7 +106,7 @@ func (d *Disk) Parse(c *virtq.Chain, r *Request) (submit bool, err error) {
 
 	switch le.Uint32(header[:]) &^ typeBarrier {
 	case typeIn:
-		r.Op, r.fills = block.OpRead, true
+		r.Op, r.frame.Fills = block.OpRead, true
 		r.cut(writable, 0, in)
 		r.Err = d.place(r, sector, in, out)
 	case typeOut:
@@ -106,7 +123,7 @@ func (d *Disk) Parse(c *virtq.Chain, r *Request) (submit bool, err error) {
 		r.Op = block.OpWriteZeroes
 		r.Err = d.parseRange(r, readable, out, d.info.MaxWriteZeroes, rangeUnmap)
 	case typeGetID:
-		r.fills = true
+		r.frame.Fills = true
 		r.cut(writable, 0, min(in, serialSize))
 		serial := d.serial[:]
 		for _, s := range r.Segments {
@@ -193,29 +210,29 @@ func (d *Disk) parseRange(r *Request, readable []block.Segment, payload, limit u
 func (r *Request) Finish() {
 	switch {
 	case r.Err == nil:
-		*r.status = statusOK
+		*r.frame.Byte = statusOK
 	case errors.Is(r.Err, ErrUnsupported),
 		// Told this, a guest writes the zeroes itself, or does without the discard.
 		errors.Is(r.Err, errors.ErrUnsupported) && (r.Op == block.OpWriteZeroes || r.Op == block.OpDiscard):
-		*r.status = statusUnsupported
+		*r.frame.Byte = statusUnsupported
 	default:
-		*r.status = statusIOError
+		*r.frame.Byte = statusIOError
 	}
 }
 
 // Log marks all that the request may have written, whatever its result. Nothing
 // else sees what a NIC writes.
 func (r *Request) Log(log *guestmem.DirtyLog) {
-	if r.fills {
+	if r.frame.Fills {
 		for _, s := range r.Segments {
 			log.Mark(s.Region.Guest+guestmem.GuestAddr(s.Offset), uint64(len(s.Data)))
 		}
 	}
-	log.Mark(r.statusRegion.Guest+guestmem.GuestAddr(r.statusOffset), 1)
+	log.Mark(r.frame.Region.Guest+guestmem.GuestAddr(r.frame.Offset), 1)
 }
 
 // Uses tells whether the request's data or status lies in a region.
 func (r *Request) Uses(region *guestmem.Region) bool {
-	return r.statusRegion == region ||
+	return r.frame.Region == region ||
 		slices.ContainsFunc(r.Segments, func(s block.Segment) bool { return s.Region == region })
 }

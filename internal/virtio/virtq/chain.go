@@ -38,68 +38,28 @@ type Chain struct {
 	table []byte // the copy of an indirect table that crosses regions
 }
 
-// Walk reads the chain that starts at head. An error has ErrCorrupt in it.
+// descriptor is an entry of a table.
+type descriptor [descSize]byte
+
+// descRest is the half of a descriptor that follows its address.
+type descRest uint64
+
+func (d *descriptor) read() (guestmem.GuestAddr, descRest) {
+	return guestmem.GuestAddr(le.Uint64(d[:])), descRest(le.Uint64(d[8:]))
+}
+
+func (d descRest) size() uint64  { return uint64(uint32(d)) }
+func (d descRest) flags() uint16 { return uint16(d >> 32) }
+func (d descRest) next() uint64  { return uint64(d >> 48) }
+
+// is compares all but the next descriptor.
+func (d descRest) is(size uint32, flags uint16) bool {
+	return d<<16 == (descRest(flags)<<32|descRest(size))<<16
+}
+
+// Walk reads the chain that starts at head. An error has ErrCorrupt in it. After WalkFrame
+// it starts afresh, so that nothing rests on two readings of one descriptor.
 func (r *Ring) Walk(head uint16, c *Chain) error {
-	if r.walkPlain(head, c) {
-		return nil
-	}
-	return r.walkAny(head, c)
-}
-
-// walkPlain is Walk for a chain that is in order and whose parts each lie in one
-// region. It gives up at anything else. With no call in its loop, it runs from
-// registers, in a third of the instructions.
-func (r *Ring) walkPlain(head uint16, c *Chain) bool {
-	mem, table, at := r.mem, r.desc, uint64(head)*descSize
-	if at+descSize > uint64(len(table)) {
-		return false
-	}
-	if addr, size, flags, _ := readDesc(table[at:]); flags&(descIndirect|descNext) == descIndirect {
-		region := mem.Guess(addr)
-		if region == nil || size%descSize != 0 || size > min(maxTable*descSize, region.Size-uint64(addr-region.Guest)) {
-			return false
-		}
-		table, at = region.Bytes()[addr-region.Guest:][:size], 0
-	}
-	c.Readable, c.ReadBytes, c.WriteBytes, c.Fault = 0, 0, 0, nil
-	buffers := c.Buffers[:min(cap(c.Buffers), maxTable)]
-	for n := range buffers {
-		if at+descSize > uint64(len(table)) {
-			return false
-		}
-		addr, size, flags, next := readDesc(table[at : at+descSize])
-		region := mem.Guess(addr)
-		if region == nil || flags&descIndirect != 0 || size-1 >= region.Size-uint64(addr-region.Guest) {
-			return false
-		}
-		b, offset := &buffers[n], uint64(addr-region.Guest)
-		b.Offset, b.Region, b.Data = offset, region, region.Bytes()[offset:offset+size]
-		switch {
-		case flags&descWrite != 0:
-			c.WriteBytes += size
-		case c.WriteBytes != 0:
-			return false
-		default:
-			c.ReadBytes += size
-			c.Readable = n + 1
-		}
-		if flags&descNext == 0 {
-			c.Buffers = c.Buffers[:n+1]
-			return c.ReadBytes+c.WriteBytes <= math.MaxUint32
-		}
-		at = next * descSize
-	}
-	return false
-}
-
-func readDesc(b []byte) (addr guestmem.GuestAddr, size uint64, flags uint16, next uint64) {
-	desc := (*[descSize]byte)(b)
-	rest := le.Uint64(desc[8:])
-	return guestmem.GuestAddr(le.Uint64(desc[:])), rest & math.MaxUint32, uint16(rest >> 32), rest >> 48
-}
-
-// walkAny starts afresh, so that nothing rests on two readings of one descriptor.
-func (r *Ring) walkAny(head uint16, c *Chain) error {
 	c.Buffers, c.Readable, c.ReadBytes, c.WriteBytes, c.Fault = c.Buffers[:0], 0, 0, 0, nil
 	var lastAddr guestmem.GuestAddr
 	var lastSize uint64
@@ -111,7 +71,8 @@ func (r *Ring) walkAny(head uint16, c *Chain) error {
 		if left == 0 {
 			return fmt.Errorf("%w: chain %d loops", ErrCorrupt, head)
 		}
-		addr, size, flags, next := readDesc(table[at*descSize:])
+		addr, rest := descriptors(table)[at].read()
+		size, flags := rest.size(), rest.flags()
 		if flags&descIndirect != 0 {
 			if indirect || flags&descNext != 0 {
 				return fmt.Errorf("%w: chain %d nests or continues an indirect table", ErrCorrupt, head)
@@ -142,7 +103,7 @@ func (r *Ring) walkAny(head uint16, c *Chain) error {
 		if flags&descNext == 0 {
 			break
 		}
-		at = int(next)
+		at = int(rest.next())
 	}
 	if c.ReadBytes+c.WriteBytes > math.MaxUint32 || len(c.Buffers) > maxBuffers {
 		c.Fault = ErrTooLarge

@@ -57,7 +57,7 @@ func TestWalk(t *testing.T) {
 			d := newDriver(t)
 			d.write(descAt, c.ring...)
 			d.write(max(c.tableAt, tableAt), c.table...)
-			chain := roomyChain()
+			chain := Chain{}
 			switch err := d.mustStart(t, 0).Walk(0, &chain); {
 			case c.want == "" && !errors.Is(err, ErrCorrupt):
 				t.Errorf("accepted as %s (%v)", describe(&chain), err)
@@ -208,7 +208,7 @@ func FuzzRing(f *testing.F) {
 		}
 		heads, _ := r.Peek(make([]uint16, ringSize))
 		var taken []uint16
-		c := roomyChain()
+		c := Chain{}
 		for _, head := range heads {
 			if r.Walk(head, &c) != nil || r.Take(head) != nil {
 				break

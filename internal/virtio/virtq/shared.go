@@ -6,6 +6,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/cpu"
+
+	"github.com/vhost-blk-rdma/vhost-blk-rdma/guestmem"
 )
 
 // field is a 16-bit value that the guest changes concurrently. Go has no atomics
@@ -42,6 +44,24 @@ func aligned(b []byte, to uintptr) bool { return uintptr(unsafe.Pointer(&b[0]))%
 // words views b, which is 8-aligned, as words that one instruction stores.
 func words(b []byte) []uint64 {
 	return unsafe.Slice((*uint64)(unsafe.Pointer(&b[0])), len(b)/8)
+}
+
+// descriptors views a table as its entries.
+func descriptors(table []byte) []descriptor {
+	return sliceAt[descriptor](unsafe.Pointer(unsafe.SliceData(table)), uint64(len(table))/descSize)
+}
+
+// within is region.Bytes()[offset:][:size], for a caller that has checked the range.
+func within(region *guestmem.Region, offset, size uint64) []byte {
+	return sliceAt[byte](unsafe.Add(unsafe.Pointer(unsafe.SliceData(region.Bytes())), offset), size)
+}
+
+// sliceAt is unsafe.Slice without its checks.
+func sliceAt[T any](start unsafe.Pointer, n uint64) []T {
+	return *(*[]T)(unsafe.Pointer(&struct {
+		start    unsafe.Pointer
+		len, cap uint64
+	}{start, n, n}))
 }
 
 // onStore lets a test crash the ring's owner between any two stores that the

@@ -12,40 +12,35 @@ import (
 
 // warm loads the lines of a batch, one step for all requests at a time.
 func (r *Ring) warm(heads []uint16) {
+	mem, ring, mask := r.mem, descriptors(r.desc), r.mask
 	var sink byte
 	for _, head := range heads {
-		sink += r.descOf(head)[0]
+		sink += ring[head&mask][0]
 	}
-	var tables [MaxPeek]*[descSize]byte
+	var tables [MaxPeek]*descriptor
 	n := 0
 	for _, head := range heads {
-		desc := r.descOf(head)
-		if target := r.follow(desc); len(target) >= descSize {
-			if sink += target[0]; desc[descFlagsAt]&descIndirect != 0 {
-				tables[n] = (*[descSize]byte)(target)
+		addr, rest := ring[head&mask].read()
+		if target := follow(mem, addr); target != nil {
+			if sink += target[0]; rest.flags()&descIndirect != 0 {
+				tables[n%MaxPeek] = target
 				n++
 			}
 		}
 	}
 	for _, table := range tables[:n] {
-		if first := r.follow(table); len(first) > 0 {
+		addr, _ := table.read()
+		if first := follow(mem, addr); first != nil {
 			prefetch.Write(prefetch.At(&first[0]))
 		}
 	}
 	r.sink = sink
 }
 
-const descFlagsAt = 12
-
-func (r *Ring) descOf(head uint16) *[descSize]byte {
-	return (*[descSize]byte)(r.desc[int(head&r.mask)*descSize:])
-}
-
-// follow returns the memory from a descriptor's address on, if that is easy to find.
-func (r *Ring) follow(desc *[descSize]byte) []byte {
-	addr := guestmem.GuestAddr(le.Uint64(desc[:]))
-	if region := r.mem.Guess(addr); region != nil {
-		return region.Bytes()[addr-region.Guest:]
+// follow returns the first bytes at an address, if they are easy to find.
+func follow(mem *guestmem.Map, addr guestmem.GuestAddr) *descriptor {
+	if region := mem.Guess(addr); region != nil && uint64(addr-region.Guest)+descSize <= region.Size {
+		return (*descriptor)(within(region, uint64(addr-region.Guest), descSize))
 	}
 	return nil
 }
@@ -80,14 +75,16 @@ func (r *Ring) warmOne() {
 }
 
 func (r *Ring) noteTrail(head uint16) {
-	desc := r.descOf(head)
-	target := r.follow(desc)
+	desc := &descriptors(r.desc)[head&r.mask]
+	addr, rest := desc.read()
+	target := follow(r.mem, addr)
 	r.trail.desc, r.trail.table = prefetch.At(&desc[0]), prefetch.At(&desc[0])
-	if desc[descFlagsAt]&descIndirect != 0 && len(target) >= descSize {
+	if rest.flags()&descIndirect != 0 && target != nil {
 		r.trail.table = prefetch.At(&target[0])
-		target = r.follow((*[descSize]byte)(target))
+		addr, _ = target.read()
+		target = follow(r.mem, addr)
 	}
-	if len(target) > 0 {
+	if target != nil {
 		r.trail.first = prefetch.At(&target[0])
 	}
 }
