@@ -223,21 +223,17 @@ func (q *conn) Flush() {
 }
 
 func gather(buf []byte, pieces []nvme.Piece) error {
-	for i := range pieces {
-		if err := guestmem.Copy(buf, pieces[i].Data); err != nil {
-			return err
+	return guestmem.Guard(func() {
+		for i := range pieces {
+			buf = buf[copy(buf, pieces[i].Data):]
 		}
-		buf = buf[len(pieces[i].Data):]
-	}
-	return nil
+	})
 }
 
 func scatter(pieces []nvme.Piece, buf []byte) error {
-	for i := range pieces {
-		if err := guestmem.Copy(pieces[i].Data, buf); err != nil {
-			return err
+	return guestmem.Guard(func() {
+		for i := range pieces {
+			buf = buf[copy(pieces[i].Data, buf):]
 		}
-		buf = buf[len(pieces[i].Data):]
-	}
-	return nil
+	})
 }

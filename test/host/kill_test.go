@@ -17,10 +17,15 @@ import (
 // The verifier fails on a request that completes twice or never, and on any wrong
 // byte. The rest shows that the kills hit what they were meant to hit.
 func TestKillsUnderLoadLoseAndRepeatNothing(t *testing.T) {
+	concurrently(t, map[string]string{"cached": "--direct=false", "direct": "--direct"}, killUnderLoad)
+}
+
+// killUnderLoad has buffers of every shape, some of which a balloon has just taken.
+func killUnderLoad(t *testing.T, flag string) {
 	const queues, ringTurn = 3, 1 << 16
 	kills := rig.Count(60, 1000)
 	file := rig.File(t, 8<<20)
-	sidecar := rig.StartSidecar(t, "--blk-file", file, "--workers", "2")
+	sidecar := rig.StartSidecar(t, "--blk-file", file, "--workers", "2", flag)
 	vm, err := frontend.Dial(sidecar.Socket, frontend.Options{
 		Queues: queues, QueueSize: 32, StartIndex: ringTurn - 500, Reconnect: true, Timeout: rig.Patience,
 		Memory: frontend.MemoryOptions{Regions: 4},
@@ -30,7 +35,7 @@ func TestKillsUnderLoadLoseAndRepeatNothing(t *testing.T) {
 	}
 	defer vm.Close()
 	seed := rand.Uint64()
-	verifier, err := loadtest.NewVerifier(vm, loadtest.Load{Seed: seed, Depth: 24, MaxSize: 16 << 10})
+	verifier, err := loadtest.NewVerifier(vm, loadtest.Load{Seed: seed, Depth: 24, MaxSize: 16 << 10, PunchEvery: 20})
 	if err != nil {
 		t.Fatal(err)
 	}

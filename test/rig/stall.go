@@ -46,6 +46,9 @@ func newStallingDisk(t testing.TB, below string, size int64, fillable bool) *Sta
 	return d
 }
 
+// Device is the disk's path.
+func (d *StallingDisk) Device() string { return d.device }
+
 // create returns the kernel's name for the device, since the lab runs no udev.
 func (d *StallingDisk) create(name, table string) string {
 	d.t.Helper()
