@@ -14,6 +14,9 @@ const (
 	// fetchBatch is the most that one ring gives in one pass, so that it cannot
 	// starve another.
 	fetchBatch = virtq.MaxPeek
+	// firstBatch is that limit after a pause. Storage then starts sooner, and the guest is more
+	// often still awake for the first answers.
+	firstBatch = 8
 	// passBatch keeps the slots of one pass in the cache, however many rings are busy.
 	passBatch = 64
 	pollBatch = 128
@@ -45,7 +48,7 @@ func (set *ringSet) Step() bool {
 			set.finish()
 		}
 	}
-	if !moved && len(set.touched) == 0 {
+	if set.idle = !moved; !moved && len(set.touched) == 0 {
 		return false
 	}
 	set.publish()
@@ -89,7 +92,11 @@ func (set *ringSet) fetchFrom(r *ring) error {
 	if set.full(r) {
 		return nil
 	}
-	heads, err := r.vq.Peek(set.heads[:])
+	room := set.heads[:]
+	if set.idle {
+		room = room[:firstBatch]
+	}
+	heads, err := r.vq.Peek(room)
 	if err != nil { // the guest may have put something else where the ring was
 		return err
 	}
@@ -215,7 +222,13 @@ func (set *ringSet) finish() {
 		if s.awaited && set.arrived(r, s) {
 			continue
 		}
-		set.count(s)
+		t := &set.tally[s.Op]
+		if t.Requests++; s.Err == nil {
+			t.Bytes += s.Length
+		} else {
+			t.Errors++
+			set.logFailure(s)
+		}
 		set.complete(r, s)
 	}
 }
@@ -238,14 +251,7 @@ func (set *ringSet) arrived(r *ring, s *slot) bool {
 	return true
 }
 
-func (set *ringSet) count(s *slot) {
-	t := &set.tally[s.Op]
-	t.Requests++
-	if s.Err == nil {
-		t.Bytes += s.Length
-		return
-	}
-	t.Errors++
+func (set *ringSet) logFailure(s *slot) {
 	if entry := set.log.Check(zap.ErrorLevel, "a request failed"); entry != nil {
 		entry.Write(zap.Stringer("op", s.Op), zap.Uint64("offset", s.Offset), zap.Uint64("bytes", s.Length), zap.Error(s.Err))
 	}

@@ -42,6 +42,7 @@ type ringSet struct {
 	touched []*ring // with something to publish
 	current *ring   // the one to blame for a memory fault
 	passes  uint
+	idle    bool // the last moved nothing
 
 	slots    []*slot // by tag
 	free     []*slot // the last one freed is the next one used: it is in the cache

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"io"
 	"os"
-	"path/filepath"
 	"testing"
 
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/test/guestagent/workload"
@@ -61,5 +60,5 @@ func InstallLinux(t testing.TB, image string, boot Boot) {
 	must(t, os.WriteFile(config, []byte("default /vmlinuz initrd=/initrd "+boot.Append+"\n"), 0o644))
 	Run(t, "mformat", "-i", image, "::")
 	Run(t, "syslinux", "--install", image)
-	Run(t, "mcopy", "-i", image, filepath.Dir(boot.Kernel)+"/vmlinuz", boot.Initrd, config, "::")
+	Run(t, "mcopy", "-i", image, guestDir(t)+"/vmlinuz", boot.Initrd, config, "::")
 }

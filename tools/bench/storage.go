@@ -56,6 +56,11 @@ func (s *session) files() error {
 		if s.against != "" {
 			backends = append(backends, s.imageSidecar(again, s.against, flag))
 		}
+		for _, b := range backends {
+			if !direct { // the host may have reclaimed it since the last row
+				b.attached = func() error { _, err := output("cksum", b.file); return err }
+			}
+		}
 		rows := []work{
 			{"4 KiB reads, depth 1", underLoad, s.load(1, brief)},
 			{"4 KiB reads, depth 32", underLoad, s.load(32, brief)},

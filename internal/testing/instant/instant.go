@@ -27,7 +27,7 @@ const nqn, namespaces = "nqn.2026-01.test:model", 8
 var Machine = sync.OnceValue(func() verbs.Provider {
 	subsystem := faketarget.New(nqn)
 	for i := range byte(namespaces) {
-		subsystem.AddNamespace(faketarget.Namespace{Size: units.GiB, UUID: [16]byte{i + 1}})
+		subsystem.AddNamespace(faketarget.Namespace{ID: uint32(i) + 1, Size: units.GiB, UUID: [16]byte{i + 1}})
 	}
 	port := subsystem.AddPort("rdma", "192.0.2.1", "4420")
 	return &fakeverbs.Machine{

@@ -208,16 +208,20 @@ func (d *Disk) parseRange(r *Request, readable []block.Segment, payload, limit u
 
 // Finish reports r.Err to the guest.
 func (r *Request) Finish() {
-	switch {
-	case r.Err == nil:
-		*r.frame.Byte = statusOK
-	case errors.Is(r.Err, ErrUnsupported),
-		// Told this, a guest writes the zeroes itself, or does without the discard.
-		errors.Is(r.Err, errors.ErrUnsupported) && (r.Op == block.OpWriteZeroes || r.Op == block.OpDiscard):
-		*r.frame.Byte = statusUnsupported
-	default:
-		*r.frame.Byte = statusIOError
+	status := byte(statusOK)
+	if r.Err != nil {
+		status = r.failure()
 	}
+	*r.frame.Byte = status
+}
+
+func (r *Request) failure() byte {
+	// Told this, a guest writes the zeroes itself, or does without the discard.
+	declined := errors.Is(r.Err, errors.ErrUnsupported) && (r.Op == block.OpWriteZeroes || r.Op == block.OpDiscard)
+	if declined || errors.Is(r.Err, ErrUnsupported) {
+		return statusUnsupported
+	}
+	return statusIOError
 }
 
 // Log marks all that the request may have written, whatever its result. Nothing

@@ -21,17 +21,18 @@ func (r *Ring) warm(heads []uint16) {
 	n := 0
 	for _, head := range heads {
 		addr, rest := ring[head&mask].read()
-		if target := follow(mem, addr); target != nil {
-			if sink += target[0]; rest.flags()&descIndirect != 0 {
-				tables[n%MaxPeek] = target
+		if region := mem.Guess(addr); region != nil {
+			target := region.Bytes()[addr-region.Guest:]
+			if sink += target[0]; rest.flags()&descIndirect != 0 && len(target) >= descSize {
+				tables[uint(n)%MaxPeek] = (*descriptor)(target)
 				n++
 			}
 		}
 	}
 	for _, table := range tables[:n] {
 		addr, _ := table.read()
-		if first := follow(mem, addr); first != nil {
-			prefetch.Write(prefetch.At(&first[0]))
+		if region := mem.Guess(addr); region != nil {
+			prefetch.Write(prefetch.At(&region.Bytes()[addr-region.Guest]))
 		}
 	}
 	r.sink = sink
