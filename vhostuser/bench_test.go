@@ -16,7 +16,7 @@ import (
 func BenchmarkWorker(b *testing.B) {
 	for _, c := range []struct{ queues, busy, regions int }{{1, 1, 1}, {64, 1, 1}, {64, 64, 1}, {1, 1, 200}} {
 		b.Run(fmt.Sprintf("queues=%d/busy=%d/regions=%d", c.queues, c.busy, c.regions), func(b *testing.B) {
-			null, err := localdisk.OpenNull(1 << 30, 0)
+			null, err := localdisk.OpenNull(1<<30, 0)
 			must(b, err)
 			server := serveAt(b, socketPath(b), null, Options{Workers: 1})
 			vm := server.dial(frontend.Options{Queues: c.queues, MaxSegments: 2, Memory: frontend.MemoryOptions{Size: 200 << 20, Regions: c.regions}})

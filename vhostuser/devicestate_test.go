@@ -111,3 +111,23 @@ func TestOnlyAnEmptyStateIsLoaded(t *testing.T) {
 		t.Errorf("an unknown phase is answered with %v", reply.Payload)
 	}
 }
+
+func TestDisablingARingTakesAllThatWasPosted(t *testing.T) {
+	b := serve(t, Options{Poll: PollNever})
+	s := newCloudHypervisor(t, b)
+	b.disk.holdAll()
+	s.play("post")
+	b.disk.waitOpen(1)
+	time.Sleep(aWhile)
+	for range 100 {
+		post(t, s.vm, 0, read, 0)
+	}
+	wait, wantBlocked := background(t, func() error { return s.conn.Set(frontend.SetVringEnable, frontend.Payload(uint64(0))) })
+	b.waitState(StateStopping)
+	wantBlocked()
+	b.disk.holdIf(nil)
+	wait()
+	if q := s.vm.Queue(0); q.UsedIndex() != q.AvailIndex() {
+		t.Errorf("paused with the available index at %d and the used one at %d", q.AvailIndex(), q.UsedIndex())
+	}
+}

@@ -194,7 +194,7 @@ func (set *ringSet) catchUp(r *ring, size int) {
 	set.startPolling(r)
 	for taken := 0; r.halted == 0 && taken < size; taken += fetchBatch {
 		before, resubmit := r.vq.Base(), len(r.resubmit)
-		set.turn = slices.Index(set.polled, r)
+		set.turn, set.idle = slices.Index(set.polled, r), false
 		if set.Step(); r.vq.Base() == before && len(r.resubmit) == resubmit {
 			return
 		}

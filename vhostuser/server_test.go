@@ -229,7 +229,7 @@ func TestNothingLeaksAcrossConnections(t *testing.T) {
 // This counts for the whole process, so it sees the worker. AllocsPerRun would too,
 // but leaves only one P.
 func TestNoAllocationPerRequest(t *testing.T) {
-	null, err := localdisk.OpenNull(1 << 30, 0)
+	null, err := localdisk.OpenNull(1<<30, 0)
 	must(t, err)
 	vm := serveAt(t, socketPath(t), null, Options{}).dial(frontend.Options{})
 	must(t, vm.StartLogging())

@@ -115,6 +115,9 @@ func (d *Disk) makeServer(ctx context.Context, st *storage) error {
 	if f := st.fabric(); err == nil && f != nil && !f.host.ChecksMarks() && !vhostuser.PeerLives(peerFile(d.path)) {
 		err = job.CheckMark(ctx, f.host)
 	}
+	if len(adapters) > 0 && spec.shared() && !spec.ReadOnly {
+		d.log.Warn("two VMs that write emulated sectors of one block can undo each other's writes; if they share this disk, drop --logical-block-size")
+	}
 	for i := 0; err == nil && i < len(adapters); i++ {
 		err = st.device.Replace(ctx, nil, adapters[i])
 	}

@@ -3,7 +3,6 @@ package sidecar
 import (
 	"context"
 	"fmt"
-	"path/filepath"
 	"sync"
 
 	"go.uber.org/zap"
@@ -54,14 +53,14 @@ func (d *Disk) newFabric(ctx context.Context, spec DiskSpec) (*fabric, error) {
 
 func (d *Disk) openFile(ctx context.Context, spec *DiskSpec) (_ block.Device, release func(), err error) {
 	s := d.sidecar
-	threads, giveBack, err := s.threads.takeForFile(s.options.Workers, d.log)
+	threads, ring, giveBack, err := s.threads.takeForFile(s.options.Workers, d.log)
 	if err != nil {
 		return nil, nil, err
 	}
 	// The file may be on a mount that hangs.
 	file, err := interruptibleOpen(ctx, func() (block.Device, error) {
 		return localdisk.OpenFile(spec.File, localdisk.Options{
-			ReadOnly: spec.ReadOnly, Shared: spec.shared(), Direct: spec.Direct, BlockSize: spec.BlockSize, Threads: threads, AcceptMarked: spec.filling, Logger: d.log,
+			ReadOnly: spec.ReadOnly, Shared: spec.shared(), Direct: spec.Direct, BlockSize: spec.BlockSize, Threads: threads, NoRing: !ring, AcceptMarked: spec.filling, Logger: d.log,
 		})
 	})
 	if err != nil {
@@ -94,13 +93,7 @@ func (b *backing) ready(ctx context.Context) (adapters []disk.Layer, err error) 
 	}
 	want := b.spec.BlockSize
 	if file, ok := b.device.(localdisk.File); ok {
-		if socket, _ := filepath.Abs(b.spec.Socket.Path); b.spec.Socket.Path != "" {
-			if !b.spec.filling { // a move's destination may turn out to be the disk itself
-				err = file.AwaitPredecessor(ctx, socket)
-			}
-			file.ServeOn(socket)
-		}
-		want = file.UsualBlockSize()
+		want, err = file.UsualBlockSize(), file.AwaitOrphans(ctx)
 	}
 	switch own := b.device.Info().BlockSize; {
 	case err != nil:

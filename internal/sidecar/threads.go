@@ -28,19 +28,26 @@ const (
 type threadBudget struct {
 	mu    sync.Mutex
 	taken int // for their system calls
+	rings int // what the kernel may start for io_uring
 }
 
 // takeForFile returns how many system calls each worker may have under way on a
-// file. Each takes a thread, and Go crashes if a limit denies it one.
-func (b *threadBudget) takeForFile(workers int, log *zap.Logger) (each int, giveBack func(), err error) {
+// file. Each takes a thread, and Go crashes if a limit denies it one. The threads of
+// io_uring count against the limit too, so it is used only where there is ample room for them.
+func (b *threadBudget) takeForFile(workers int, log *zap.Logger) (each int, ring bool, giveBack func(), err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	each, err = b.share(workers, log)
 	b.taken += workers * each
-	return each, func() {
+	var rings int
+	if need := workers * localdisk.RingThreads; threads.Allowed() >= runtime.GOMAXPROCS(0)+b.taken+b.rings+need+ampleThreads {
+		rings = need
+	}
+	b.rings += rings
+	return each, rings > 0, func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		b.taken -= workers * each
+		b.taken, b.rings = b.taken-workers*each, b.rings-rings
 	}, err
 }
 

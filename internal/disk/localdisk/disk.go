@@ -32,9 +32,11 @@ type disk struct {
 	acceptMarked bool
 
 	alignment      alignment
-	usualBlockSize uint32 // were it not for O_DIRECT
-	ring           bool   // its queues try io_uring
-	threads        int    // the most for each queue
+	usualBlockSize uint32   // were it not for O_DIRECT
+	local          bool     // see isLocal
+	ring           bool     // its queues try io_uring
+	life           *os.File // see showLife
+	threads        int      // the most for each queue
 	shared         bool
 	lockWait       time.Duration
 	claim          int // holds a block device exclusively, or is -1
@@ -46,8 +48,8 @@ type disk struct {
 	closed  chan struct{}
 	watcher sync.WaitGroup
 
-	seek       func(fd int, offset int64, whence int) (int64, error)
-	writing    sync.RWMutex // shared by the open writes; a read takes it to wait for them
+	length     func() (uint64, error) // measure, but for tests
+	writing    sync.RWMutex           // shared by the open writes; a read takes it to wait for them
 	openWrites atomic.Int32
 	truncated  atomic.Bool // during a write; stands for good
 
@@ -116,12 +118,18 @@ func (d *disk) Close() error {
 	close(d.closed)
 	d.watcher.Wait()
 	d.Stop()
+	defer d.life.Close()
 	return d.file.Close()
 }
 
-// length is the number of bytes that the file has now.
-func (d *disk) length() (uint64, error) {
-	n, err := d.seek(d.fd, 0, io.SeekEnd)
+// measure returns the number of bytes that the file has now.
+func (d *disk) measure() (uint64, error) {
+	// A seek would wait for a job's search for holes. On NFS, fstat would write the cache out.
+	var st unix.Stat_t
+	if d.local && !d.isDevice && unix.Fstat(d.fd, &st) == nil {
+		return uint64(st.Size), nil
+	}
+	n, err := unix.Seek(d.fd, 0, io.SeekEnd)
 	if err != nil {
 		return 0, fmt.Errorf("find the size: %w", err)
 	}

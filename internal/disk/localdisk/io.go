@@ -29,8 +29,7 @@ type executor struct {
 
 func (d *disk) OpenQueue(w block.Waiter) (block.Queue, error) {
 	newExecutor := func(*Thread) Executor { return (&executor{disk: d}).execute }
-	// The kernel's threads count against a limit too, and Go crashes if it cannot have one.
-	if d.ring && d.threads == MaxThreads {
+	if d.ring {
 		q, err := newRingQueue(d, w, newQueue(w, d.threads, newExecutor, readsNothing))
 		if err == nil {
 			return q, nil

@@ -1,12 +1,9 @@
 package localdisk
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"math/rand/v2"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -29,38 +26,6 @@ var (
 	errLocked = errors.New("another process has locked it: stop the VM, sidecar or qemu-img that uses it")
 	errBusy   = errors.New("the device is mounted or otherwise in use on this host: release it first")
 )
-
-// The requests of io_uring outlive their process. But they keep its open file, and with that
-// its lock on a byte that stands for the disk's socket.
-func socketByte(socket string) int64 {
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // another host may use the same path
-	return 1<<40 | int64(crc32.ChecksumIEEE(append(boot, socket...)))
-}
-
-// ServeOn takes that lock, for the life of the disk. Start reports a file that has no locks.
-func (d *disk) ServeOn(socket string) {
-	_ = d.lockCall(unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_RDLCK, Start: socketByte(socket), Len: 1})
-}
-
-// AwaitPredecessor returns when no earlier process that served the file on this socket has a
-// request left in the kernel. Call it with the socket bound.
-func (d *disk) AwaitPredecessor(ctx context.Context, socket string) error {
-	for at, logged := socketByte(socket), false; ; logged = true {
-		probe := unix.Flock_t{Type: unix.F_WRLCK, Start: at, Len: 1}
-		// Start also reports a lock on the whole file.
-		if d.lockCall(unix.F_OFD_GETLK, &probe) != nil || probe.Type == unix.F_UNLCK || probe.Start != at {
-			return nil
-		}
-		if !logged {
-			d.log.Info("waiting for the last process's requests to end")
-		}
-		select {
-		case <-time.After(2 * time.Millisecond):
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-}
 
 func (d *disk) lock() error {
 	for deadline := time.Now().Add(d.lockWait); ; {

@@ -33,6 +33,8 @@ type Options struct {
 	Direct bool
 	// BlockSize is by default a block device's own, and 512 for a file.
 	BlockSize uint32
+	// NoRing leaves every request to the threads.
+	NoRing bool
 	// Threads lowers the number of threads that each queue may use from [MaxThreads].
 	Threads int
 	// AcceptMarked lets the first Start have the file even if it has a [mark.Mark].
@@ -43,8 +45,7 @@ type Options struct {
 // File is what a disk from [OpenFile] can do beside the interfaces of package block.
 type File interface {
 	UsualBlockSize() uint32
-	ServeOn(socket string)
-	AwaitPredecessor(ctx context.Context, socket string) error
+	AwaitOrphans(ctx context.Context) error
 }
 
 // OpenFile serves a raw file or a block device.
@@ -81,11 +82,12 @@ func openFile(path string, o Options) (*disk, error) {
 		return nil, err
 	}
 	d := &disk{
-		file: file, fd: int(file.Fd()), claim: -1, lockWait: lockWait, shared: o.Shared, fdatasync: unix.Fdatasync, seek: unix.Seek,
+		file: file, fd: int(file.Fd()), claim: -1, lockWait: lockWait, shared: o.Shared, fdatasync: unix.Fdatasync,
 		log:     SampledLogger(o.Logger).With(zap.String("file", path)),
 		threads: cmp.Or(o.Threads, MaxThreads), acceptMarked: o.AcceptMarked,
 		resized: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
+	d.length = d.measure
 	if err = d.describe(o); err == nil {
 		err = d.checkContents()
 	}
@@ -93,6 +95,7 @@ func openFile(path string, o Options) (*disk, error) {
 		_ = file.Close()
 		return nil, fmt.Errorf("disk %q: %w", path, err)
 	}
+	d.ring = d.local && !o.NoRing && d.showLife()
 	return d, nil
 }
 
@@ -148,8 +151,11 @@ func (d *disk) describe(o Options) error {
 			return err
 		}
 	}
-	if d.usualBlockSize, d.ring = d.info.BlockSize, d.isLocal(); o.Direct {
+	if d.usualBlockSize, d.local = d.info.BlockSize, d.isLocal(); o.Direct {
 		d.setAlignment(&st)
+	}
+	if own := d.info.BlockSize; own > d.usualBlockSize && o.Shared && !o.ReadOnly {
+		return fmt.Errorf("with O_DIRECT it has blocks of %[1]d bytes, and two writers of smaller ones would undo each other's writes: add --logical-block-size %[1]d, or leave out --direct", own)
 	}
 	d.info.PhysicalBlockSize = max(d.info.PhysicalBlockSize, d.info.BlockSize)
 	d.info.DiscardAlignment = max(d.info.PhysicalBlockSize, 4096)
@@ -202,6 +208,9 @@ func (d *disk) checkContents() error {
 	tail := length % uint64(d.info.BlockSize)
 	if length == tail {
 		return fmt.Errorf("it has %d bytes, less than one block: give it a size with truncate -s SIZE", length)
+	}
+	if tail >= uint64(d.usualBlockSize) {
+		return fmt.Errorf("O_DIRECT cannot reach its last %d bytes: extend it to a multiple of %d, or leave out --direct", tail, d.info.BlockSize)
 	}
 	if tail != 0 {
 		d.log.Warn("the file ends in a partial block, which the guest will not see; extend it to a whole one",

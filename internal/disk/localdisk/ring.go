@@ -15,6 +15,8 @@ import (
 
 const (
 	ringSize = 128
+	// RingThreads is the most threads that the kernel may start for a queue whose storage hangs.
+	RingThreads = ringSize
 	// cancelID is that of every cancellation. A transfer has the index of its slot.
 	cancelID = math.MaxUint64
 	// longCopy is the read that takes longer to copy than to hand to another thread.
@@ -58,7 +60,7 @@ func (d *disk) isLocal() bool {
 }
 
 func newRingQueue(d *disk, w block.Waiter, threads *queue) (*ringQueue, error) {
-	ring, err := uring.New(ringSize, MaxThreads)
+	ring, err := uring.New(ringSize)
 	if err != nil {
 		return nil, err
 	}

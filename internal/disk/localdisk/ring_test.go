@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -16,7 +17,7 @@ import (
 // eachEngine runs a test with io_uring and with threads, through the page cache and past it.
 func eachEngine(t *testing.T, test func(*testing.T, Options)) {
 	for name, o := range map[string]Options{
-		"ring": {}, "ring, direct": {Direct: true}, "threads": {Threads: MaxThreads - 1}, "threads, direct": {Threads: MaxThreads - 1, Direct: true},
+		"ring": {}, "ring, direct": {Direct: true}, "threads": {NoRing: true}, "threads, direct": {NoRing: true, Direct: true},
 	} {
 		t.Run(name, func(t *testing.T) { test(t, o) })
 	}
@@ -89,20 +90,35 @@ func TestDirectLeavesNothingInThePageCache(t *testing.T) {
 	}
 }
 
-func TestTheNextProcessWaitsForTheOpenFile(t *testing.T) {
+func TestTheNextProcessWaitsOnlyForOrphans(t *testing.T) {
 	path, o := newFile(t, 1<<20), Options{ReadOnly: true}
+	for range 8 {
+		open(t, path, o)
+	}
 	old, err := openFile(path, o)
 	check(t, err)
-	old.ServeOn("/a")
-	request, err := unix.Dup(old.fd) // as one in the kernel keeps the file
-	check(t, errors.Join(err, old.Close()))
 	next := open(t, path, o)
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	if check(t, next.AwaitPredecessor(ctx, "/b")); next.AwaitPredecessor(ctx, "/a") == nil {
+	check(t, next.AwaitOrphans(ctx))
+	request, err := unix.Dup(old.fd) // as one in the kernel keeps the file
+	if check(t, errors.Join(err, old.Close())); next.AwaitOrphans(ctx) == nil {
 		t.Error("it did not wait")
 	}
-	check(t, errors.Join(unix.Close(request), next.AwaitPredecessor(t.Context(), "/a")))
+	check(t, errors.Join(unix.Close(request), next.AwaitOrphans(t.Context())))
+}
+
+// On tmpfs the kernel does not say what O_DIRECT needs, so the blocks have 4 KiB.
+func TestDirectRefusesWhatItsBlocksWouldDamage(t *testing.T) {
+	for cure, c := range map[string]struct {
+		size   int64
+		shared bool
+	}{"--logical-block-size 4096": {1 << 20, true}, "multiple of 4096": {1<<20 + 512, false}} {
+		_, err := OpenFile(memoryFile(t, c.size).Name(), Options{Direct: true, Shared: c.shared})
+		if err == nil || !strings.Contains(err.Error(), cure) && !errors.Is(err, unix.EINVAL) { // which it is before Linux 6.6
+			t.Errorf("got %v, want %s", err, cure)
+		}
+	}
 }
 
 func TestASlowNullDiskWakesItsWorker(t *testing.T) {

@@ -9,8 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/block"
 )
 
@@ -24,12 +22,12 @@ func truncatedDuringChange(t *testing.T, path string, o Options, written func())
 	check(t, err)
 	t.Cleanup(func() { check(t, d.Close()) })
 	var calls atomic.Int32
-	d.seek = func(fd int, offset int64, whence int) (int64, error) {
+	d.length = func() (uint64, error) {
 		call := calls.Add(1)
 		if call == 2 {
 			written()
 		}
-		length, err := unix.Seek(fd, offset, whence)
+		length, err := d.measure()
 		if call == 1 {
 			err = os.Truncate(path, 4096)
 		}
@@ -48,7 +46,7 @@ func TestDataLostToATruncationNeverReadsAsZeroes(t *testing.T) {
 		"discard up to the end":   {Op: block.OpDiscard, Offset: filledSize / 2, Length: filledSize / 2},
 	} {
 		// tmpfs zeroes by writing.
-		for path, o := range map[string]Options{newFile(t, 0): {}, newFile(t, 0): {Threads: 2}, memoryFile(t, 0).Name(): {}} {
+		for path, o := range map[string]Options{newFile(t, 0): {}, newFile(t, 0): {NoRing: true}, memoryFile(t, 0).Name(): {}} {
 			w := newWorker(t, truncatedDuringChange(t, path, o, func() {}))
 			if err := w.do(&change); change.Op == block.OpWrite && !errors.Is(err, errTruncated) {
 				t.Errorf("%s on %s: %v", name, path, err)

@@ -4,6 +4,7 @@ package uring
 import (
 	"errors"
 	"fmt"
+	"math"
 	"sync/atomic"
 	"unsafe"
 
@@ -68,8 +69,8 @@ type Ring struct {
 }
 
 // New fails where io_uring is forbidden, and before Linux 5.12. size is a power of two.
-// What cannot be done without blocking, the kernel does on up to that many threads.
-func New(size, threads uint32) (r *Ring, err error) {
+// What cannot be done without blocking, the kernel does on a thread for each request.
+func New(size uint32) (r *Ring, err error) {
 	// A completion then waits for a system call, and does not interrupt a thread that polls.
 	p := parameters{flags: setupCoopTaskrun | setupTaskrunFlag}
 	fd, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, uintptr(2*size), uintptr(unsafe.Pointer(&p)), 0)
@@ -83,12 +84,16 @@ func New(size, threads uint32) (r *Ring, err error) {
 	r = &Ring{fd: int(fd)}
 	if p.features&featNativeWorkers == 0 {
 		err = errors.New("this kernel's io_uring is older than Linux 5.12")
+	} else if _, _, errno = unix.Syscall6(unix.SYS_IO_URING_ENTER, fd, 0, 0, 0, 0, 0); errno != 0 {
+		err = fmt.Errorf("enter io_uring: %w", errno)
 	} else {
 		err = r.mapQueues(&p)
 	}
 	if err != nil {
 		return nil, errors.Join(err, r.Close())
 	}
+	// All rings of a thread share the kernel's limit on those, so one that hangs could starve the others.
+	const threads = math.MaxInt32
 	_, _, _ = unix.Syscall6(unix.SYS_IO_URING_REGISTER, fd, registerMaxWorkers, uintptr(unsafe.Pointer(&[2]uint32{threads, threads})), 2, 0, 0)
 	return r, nil
 }
