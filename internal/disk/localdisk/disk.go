@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"unsafe"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
@@ -124,10 +125,15 @@ func (d *disk) Close() error {
 
 // measure returns the number of bytes that the file has now.
 func (d *disk) measure() (uint64, error) {
-	// A seek would wait for a job's search for holes. On NFS, fstat would write the cache out.
-	var st unix.Stat_t
-	if d.local && !d.isDevice && unix.Fstat(d.fd, &st) == nil {
-		return uint64(st.Size), nil
+	// A seek would wait for a job's search for holes. A look at the file's times would have
+	// the next write store them afresh, and unix.Statx would allocate.
+	if d.local && !d.isDevice {
+		var st unix.Statx_t
+		var noName byte
+		_, _, errno := unix.Syscall6(unix.SYS_STATX, uintptr(d.fd), uintptr(unsafe.Pointer(&noName)), unix.AT_EMPTY_PATH, unix.STATX_SIZE, uintptr(unsafe.Pointer(&st)), 0)
+		if errno == 0 {
+			return st.Size, nil
+		}
 	}
 	n, err := unix.Seek(d.fd, 0, io.SeekEnd)
 	if err != nil {
