@@ -47,6 +47,22 @@ func ConnectInitiator(t testing.TB, target string) *Initiator {
 	return &Initiator{t, "/dev/" + controller.Device, blockSize}
 }
 
+// Disk is the block device of the first namespace.
+func (i *Initiator) Disk() (path string) {
+	i.t.Helper()
+	Eventually(i.t, "the kernel's disk", func() bool {
+		links, _ := filepath.Glob("/sys/class/nvme-subsystem/*/" + filepath.Base(i.device))
+		for _, link := range links {
+			if disks, _ := filepath.Glob(filepath.Dir(link) + "/nvme*n1"); len(disks) > 0 {
+				path = "/dev/" + filepath.Base(disks[0])
+			}
+		}
+		_, err := os.Stat(path)
+		return err == nil
+	})
+	return path
+}
+
 // Write writes whole blocks, and returns false if the target answers with a
 // reservation conflict.
 func (i *Initiator) Write(offset int64, data []byte) bool {
