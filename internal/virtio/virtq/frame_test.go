@@ -18,7 +18,7 @@ func TestAFrameAgreesWithTheFullWalk(t *testing.T) {
 		return others[rng.IntN(len(others))]
 	}
 	same := func(a, b block.Segment) bool {
-		return &a.Data[0] == &b.Data[0] && len(a.Data) == len(b.Data) && a.Region == b.Region && a.Offset == b.Offset
+		return &a.Data[0] == &b.Data[0] && len(a.Data) == len(b.Data) && cap(a.Data) == cap(b.Data) && a.Region == b.Region && a.Offset == b.Offset
 	}
 	accepted := 0
 	for range 50000 {

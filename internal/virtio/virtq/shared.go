@@ -48,20 +48,22 @@ func words(b []byte) []uint64 {
 
 // descriptors views a table as its entries.
 func descriptors(table []byte) []descriptor {
-	return sliceAt[descriptor](unsafe.Pointer(unsafe.SliceData(table)), uint64(len(table))/descSize)
+	n := uint64(len(table)) / descSize
+	return sliceAt[descriptor](unsafe.Pointer(unsafe.SliceData(table)), n, n)
 }
 
-// within is region.Bytes()[offset:][:size], for a caller that has checked the range.
+// within is region.Bytes()[offset:][:size], for a caller that has checked the range. Its
+// capacity is what lets storage join neighbouring buffers.
 func within(region *guestmem.Region, offset, size uint64) []byte {
-	return sliceAt[byte](unsafe.Add(unsafe.Pointer(unsafe.SliceData(region.Bytes())), offset), size)
+	return sliceAt[byte](unsafe.Add(unsafe.Pointer(unsafe.SliceData(region.Bytes())), offset), size, region.Size-offset)
 }
 
 // sliceAt is unsafe.Slice without its checks.
-func sliceAt[T any](start unsafe.Pointer, n uint64) []T {
+func sliceAt[T any](start unsafe.Pointer, n, capacity uint64) []T {
 	return *(*[]T)(unsafe.Pointer(&struct {
 		start    unsafe.Pointer
 		len, cap uint64
-	}{start, n, n}))
+	}{start, n, capacity}))
 }
 
 // onStore lets a test crash the ring's owner between any two stores that the
