@@ -171,9 +171,15 @@ func (s *reservationStep) noteDrains() {
 	}
 	s.evicted = 0
 	s.host.giveUpDrains(func(id registrantID) bool {
-		preemptable := s.stranger == nil && slices.ContainsFunc(keysOf(s.former), func(k key) bool { return k.id() == id })
+		preemptable := slices.ContainsFunc(s.former, func(r spec.Registrant) bool { return key(r.Key).id() == id && !s.leaves(r) })
 		return !preemptable && id != s.controller.id
 	})
+}
+
+// leaves tells whether a former key stays. A holder cannot remove keys, and a waiting one,
+// such as a late Register leaves, is not worth a release.
+func (s *reservationStep) leaves(former spec.Registrant) bool {
+	return s.stranger != nil || s.holds && key(former.Key).role() == roleWaiting
 }
 
 // role is what our key should say.
@@ -197,10 +203,7 @@ func (s *reservationStep) act() (time.Duration, error) {
 	if s.claim.State == claimLost {
 		s.explainLoss()
 	}
-	// A holder cannot remove keys, and a waiting one is not worth a release.
-	s.former = slices.DeleteFunc(s.former, func(r spec.Registrant) bool {
-		return s.stranger != nil || s.holds && key(r.Key).role() == roleWaiting
-	})
+	s.former = slices.DeleteFunc(s.former, s.leaves)
 	switch {
 	case s.stranger != nil && s.key != 0:
 		// Under some types of reservation, a mere key lets its host write.
