@@ -152,7 +152,16 @@ func (q *queue) Arm() time.Duration {
 	return min(q.wait.Arm(Patience), q.below.Arm())
 }
 
+// Cancel sends none of the writes that match, since their VM may have gone.
 func (q *queue) Cancel(match func(*block.Request) bool) {
+	for range q.waiting.Len() {
+		if r := q.waiting.Pop(); match(r) {
+			r.Err = block.ErrCanceled
+			q.ready.Push(r)
+		} else {
+			q.waiting.Push(r)
+		}
+	}
 	q.Drain()
 	q.below.Cancel(match)
 }
