@@ -30,7 +30,7 @@ type Host struct {
 	resized  chan struct{}
 	snapshot atomic.Pointer[snapshot]
 	tallies  []tally                   // by worker
-	presence atomic.Pointer[flockFile] // while a VM is attached
+	presence atomic.Pointer[flockFile] // open while a VM is connected
 
 	storing sync.Mutex // orders writes of the state file; taken before mu
 	stored  record     // the last that was written

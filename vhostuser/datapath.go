@@ -14,7 +14,7 @@ const (
 	// fetchBatch is the most that one ring gives in one pass, so that it cannot
 	// starve another.
 	fetchBatch = virtq.MaxPeek
-	// firstBatch is that limit after a pause. Storage then starts sooner, and the guest is more
+	// firstBatch is that limit after an idle pass. Storage then starts sooner, and the guest is more
 	// often still awake for the first answers.
 	firstBatch = 8
 	// passBatch keeps the slots of one pass in the cache, however many rings are busy.

@@ -48,7 +48,7 @@ type Set struct {
 	mu      sync.Mutex
 	all     []*Checkpoint // oldest first
 	removed []*Checkpoint // and perhaps still in a layer
-	onFile  bool          // and has its lock
+	onFile  bool          // the disk is a local file, and has its lock
 	renewal *time.Timer
 }
 

@@ -6,7 +6,7 @@ import "time"
 // time of its last write in nanoseconds, shows whether somebody has written meanwhile.
 // Other storage has the stamp 0.
 
-// A crash leaves no last stamp. So the maps have a lease, which says by when it had happened.
+// A crash leaves no last stamp. So the maps have a lease, and the sidecar had died before its end.
 const leaseTime, leaseRenewal = 500 * time.Millisecond, 100 * time.Millisecond
 
 // Unlocked notes the stamp, as the disk gives up its lock.

@@ -49,7 +49,7 @@ type disk struct {
 	closed  chan struct{}
 	watcher sync.WaitGroup
 
-	length     func() (uint64, error) // measure, but for tests
+	length     func() (uint64, error) // is measure, unless a test replaces it
 	writing    sync.RWMutex           // shared by the open writes; a read takes it to wait for them
 	openWrites atomic.Int32
 	truncated  atomic.Bool // during a write; stands for good

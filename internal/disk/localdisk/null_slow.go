@@ -12,7 +12,7 @@ import (
 	"github.com/vhost-blk-rdma/vhost-blk-rdma/internal/sys/fifo"
 )
 
-// slowQueue is a null disk's that answers after a fixed time. Its timer wakes a sleeping
+// slowQueue is the queue of a null disk with a latency. Its timer wakes a sleeping
 // worker as the interrupt of real storage would.
 type slowQueue struct {
 	latency time.Duration

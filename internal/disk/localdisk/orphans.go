@@ -18,7 +18,7 @@ const (
 	processRuns = 2 * diskIDs
 )
 
-// showLife is for a disk that will use io_uring. Without locks it must not.
+// showLife takes both locks. A disk that cannot must not use io_uring.
 func (d *disk) showLife() (shown bool) {
 	life, err := os.Open(d.file.Name())
 	if err != nil {

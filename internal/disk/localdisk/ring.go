@@ -46,7 +46,7 @@ type ringQueue struct {
 type ringSlot struct {
 	request   *block.Request // nil if it is free
 	vectors   []unix.Iovec
-	size      uint64 // that the file had before a write
+	size      uint64 // of the disk, when the transfer began
 	elsewhere bool
 	canceled  bool
 }
